@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from nextstate.errors import UserError
@@ -50,13 +52,22 @@ class Stage(ABC):
 
 
 class NextToken:
-    """Cross-entropy, averaged over all targets of the global batch."""
+    """Cross-entropy, averaged over all targets of the global batch.
+
+    A target in an unbroken run of n, which is one turn's answer, has the weight n ** -length_discount.
+    """
 
     temperature = 1.0
 
-    def __init__(self, trees: Sequence[Tree]):
-        self.trees = trees
-        self._targets = max(1, sum(sample.targets for tree in trees for sample in tree))
+    def __init__(self, trees: Sequence[Tree], length_discount: float = 0.0):
+        self.trees, self._discount = trees, length_discount
+        self._total = sum(float(self._weights(sample).sum()) for tree in trees for sample in tree) or 1.0
 
     def loss(self, samples: Sequence[Sample], scores: Scores) -> dict[str, Tensor]:
-        return {"loss": -scores.logprobs.sum() / self._targets}
+        weights = scores.logprobs.new_tensor(np.concatenate([self._weights(sample) for sample in samples]))
+        return {"loss": -(weights * scores.logprobs).sum() / self._total}
+
+    def _weights(self, sample: Sample) -> NDArray[np.float64]:
+        edges = np.flatnonzero(np.diff(sample.supervised[1:], prepend=False, append=False))
+        lengths = edges[1::2] - edges[::2]
+        return np.repeat(lengths.astype(np.float64) ** -self._discount, lengths)

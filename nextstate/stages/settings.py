@@ -23,7 +23,12 @@ from nextstate.settings import Settings
 Weights = dict[str, Annotated[float, Field(ge=0.01, le=100)]]
 
 
-class CptSettings(StageSettings):
+class NextTokenSettings(StageSettings):
+    length_discount: float = Field(0.0, ge=0, le=1)
+    """At 0 every target token weighs the same, and at 1 every turn does, so that long pages do not drown the rest."""
+
+
+class CptSettings(NextTokenSettings):
     batch_tokens: PositiveInt = 524_288
     """A step takes whole documents until it has this many tokens."""
 
@@ -65,7 +70,7 @@ class TeacherSettings(Connection):
         return self
 
 
-class SftSettings(StageSettings):
+class SftSettings(NextTokenSettings):
     batch_trajectories: PositiveInt = 32
     """Trajectories in a step, each with all of its turns."""
     reasoning: bool = True

@@ -47,6 +47,25 @@ def test_packed_equals_separate_through_the_batch_builder(tmp_path):
     tiny.assert_same_gradients({each.name: each.grad for each in engine.shards}, tiny.gradients(oracle, expected))
 
 
+@pytest.mark.parametrize(("discount", "long", "short"), [(0.5, 3 / 5, 2 / 5), (1, 1 / 2, 1 / 2)])
+@pytest.mark.parametrize("micro_batch_tokens", [16, 1000])
+def test_the_length_discount_weighs_each_turn_whatever_the_micro_batches(
+    tmp_path, discount, long, short, micro_batch_tokens
+):
+    folder = tiny.save(tiny.tiny_model(), tmp_path)
+    parallel = ParallelSettings(precision="fp32", micro_batch_tokens=micro_batch_tokens)
+    engine = TorchEngine(open_weights(folder), StageSettings(), parallel, World())
+    sequences, turns = tiny.random_tokens(16, 16), [(1, 10), (12, 16)]  # of 9 targets and of 4
+    supervised = np.array([any(start <= place < stop for start, stop in turns) for place in range(16)])
+    trees = [[Sample(np.array(tokens), supervised)] for tokens in sequences]
+    figures, _ = accumulate(engine, NextToken(trees, discount), None, 0.0)
+    oracle = tiny.load_oracle(folder)
+    losses = -torch.stack([tiny.oracle_logprobs(oracle, tokens) for tokens in sequences])
+    expected = long * losses[:, :9].mean() + short * losses[:, 11:].mean()
+    assert figures["loss"].item() == pytest.approx(expected.item(), abs=1e-5)
+    tiny.assert_same_gradients({each.name: each.grad for each in engine.shards}, tiny.gradients(oracle, expected))
+
+
 def test_nan_under_the_mask_changes_nothing():
     """There is no padding between sequences. Where kernels pad, or take unset memory, it must never be read."""
     model, (prompt, *completions) = tiny.tiny_model(), tiny.random_tokens(70, 1, 3, 63)

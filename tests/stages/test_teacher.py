@@ -56,7 +56,7 @@ def retention(run):
 def targets(monkeypatch):
     """Given a run, the prompt and the target of every sample that SFT trained on."""
     seen, real = [], NextToken.__init__
-    monkeypatch.setattr(NextToken, "__init__", lambda self, trees: (seen.extend(trees), real(self, trees))[1])
+    monkeypatch.setattr(NextToken, "__init__", lambda self, *given: (seen.extend(given[0]), real(self, *given))[1])
 
     def decoded(run):
         decode = load_tokenizer(run / "data/tokenizer").decode

@@ -20,4 +20,4 @@ class Cpt(Stage):
             trees.append([Sample(tokens, supervised)])
             size += len(tokens)
             self.position += 1
-        yield NextToken(trees)
+        yield NextToken(trees, self.settings.length_discount)

@@ -52,7 +52,8 @@ class Sft(Stage):
 
     def updates(self, step: int, engine: Engine, metrics: dict[str, float]) -> Iterator[Update]:
         chance = random.Random(f"{self.seed} {step}")
-        yield NextToken(self._trees(chance.choices(self._wordings, k=self.settings.batch_trajectories)))
+        trees = self._trees(chance.choices(self._wordings, k=self.settings.batch_trajectories))
+        yield NextToken(trees, self.settings.length_discount)
 
     def _trees(self, renderers: list[Renderer]) -> list[list[Sample]]:
         """Moves the position past them."""
