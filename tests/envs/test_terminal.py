@@ -82,12 +82,13 @@ def test_each_wide_scene_returns_to_the_prompt(terminal, scene):
     assert not any("command not found" in turn.observation for turn in trajectory.turns)
 
 
-def test_the_careless_explorer_reads_what_is_gone_and_does_not_retry_a_fault(record):
+def test_the_careless_explorer_reads_what_is_gone_repeats_itself_and_moves_on_after_a_fault(record):
     options = ["--set", "explorer=careless", "--set", "faults=0.2", "--set", "replays=0"]
-    trajectories = record("terminal", "--episodes", 12, *options)
+    trajectories = record("terminal", "--episodes", 30, *options)
     pairs = [pair for trajectory in trajectories for pair in pairwise(trajectory.turns)]
     assert any(
         a.observation.startswith("rm ") and "No such file" in b.observation for a, b in pairs if not a.instruction
     )
     assert any("Permission denied" in a.observation and a.action != b.action for a, b in pairs if "control" in a.tags)
     assert any(a.instruction and "error" not in a.tags for a, _ in pairs)
+    assert any(">>" in a.action and a.action == b.action for a, b in pairs if not a.instruction)
