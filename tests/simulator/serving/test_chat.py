@@ -255,7 +255,7 @@ def test_a_short_soak_mixes_nothing_up_and_leaves_no_state(backend, fresh, cache
 
 def test_the_manuals_examples_run_and_eval_agrees_with_the_local_model(run, tmp_path, capsys):
     def words(line):
-        return [{"runs/quickstart": str(run), "runs/eval": str(tmp_path / "served")}.get(each, each) for each in line]
+        return [{"runs/quickstart": str(run), "runs/served": str(tmp_path / "served")}.get(each, each) for each in line]
 
     def predictions(name):
         rows = map(json.loads, (tmp_path / name / "predictions.jsonl").read_text().splitlines())
