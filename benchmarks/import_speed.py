@@ -16,8 +16,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from nextstate.data.importers.sources import ImportOptions, resolve
-from nextstate.data.importers.writing import import_sources
+from nextstate.data.importers.sources import ImportOptions, import_sources, resolve
 
 
 def generate(path: Path, count: int) -> None:

@@ -24,8 +24,7 @@ def import_logs(
     skip_bad: Annotated[bool, typer.Option("--skip-bad", help="List broken records and go on.")] = False,
 ) -> None:
     """Turn agent logs into trajectories."""
-    from nextstate.data.importers.sources import ImportOptions, resolve
-    from nextstate.data.importers.writing import import_sources
+    from nextstate.data.importers.sources import ImportOptions, import_sources, resolve
 
     columns = {key.strip().lower(): name for key, _, name in (pair.partition("=") for pair in column or [])}
     options = ImportOptions(format, domain, columns, redact, skip_bad)

@@ -28,7 +28,7 @@ def _table(label: str, *columns: str) -> Table:
 
 
 class Survey:
-    """Streams: it keeps two numbers for each trajectory."""
+    """Statistics of a corpus, gathered one trajectory at a time."""
 
     def __init__(self) -> None:
         self.turns: dict[str, array[int]] = defaultdict(lambda: array("q"))
@@ -72,7 +72,7 @@ class Survey:
 
 
 def episode_text(trajectory: Trajectory) -> Text:
-    """The messages that a model gets. The labels say what the colours do, for output that has none."""
+    """Render the messages that a model gets, with the loss mask both in colour and in the labels."""
     messages, text = Messages(), Text()
 
     def add(label: str, body: str, style: str = "") -> None:

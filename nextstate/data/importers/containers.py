@@ -1,4 +1,4 @@
-"""Files to records: JSON, JSON Lines, CSV, Parquet and Arrow, streamed, each record with its place in the file."""
+"""Stream the records of JSON, JSON Lines, CSV, Parquet and Arrow files, each with its place in the file."""
 
 import csv
 import io
@@ -38,7 +38,7 @@ def suffix_of(path: Path) -> str:
 def read_records(
     path: Path, is_header: Callable[[list[str]], bool], start: int = 0, end: int | None = None
 ) -> Generator[Record, None, None]:
-    """With a byte range, the file is JSON Lines and line numbers count from the range's first line."""
+    """Stream a file's records. With a byte range it must be JSON Lines, and line numbers start at the range."""
     place: Place = 0
     try:
         if path.is_dir():
@@ -74,7 +74,7 @@ def event_files(folder: Path) -> list[Path]:
 
 
 def holds_lines(path: Path) -> bool:
-    """Whether a file has one JSON value a line. Names mislead both ways, so its first lines decide."""
+    """Whether a file has one JSON value a line. Suffixes are unreliable, so its first lines decide."""
     with open_bytes(path) as file:
         head = file.read(_CHUNK).removeprefix(BOM_UTF8).lstrip()
     opening, _, rest = head.partition(b"\n")
@@ -145,7 +145,10 @@ def _json_lines(raw: Any, start: int, end: int | None, comments: bool) -> Iterat
 
 
 class _Window:
-    """A moving view of a JSON document, so that an array of any length is read an item at a time."""
+    """A sliding buffer over a JSON document, which lets `json` decode a long array one item at a time.
+
+    ijson is not used because it rejects the NaN that Python writes, and reports no line numbers.
+    """
 
     def __init__(self, file: IO[str]) -> None:
         self.file, self.text, self.at, self.line = file, "", 0, 1
@@ -227,7 +230,7 @@ def _csv_lines(file: IO[str]) -> Iterator[str]:
 
 
 def _find_header(head: list[str], is_header: Callable[[list[str]], bool]) -> tuple[int, str, bool] | None:
-    """The header's index, as a title may stand above it; its delimiter; and whether a space follows each of those."""
+    """Find the header, which may be below a title. Returns its index, its delimiter and whether spaces follow that."""
     for index, line in enumerate(head):
         for delimiter in _DELIMITERS:
             if is_header(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])):
@@ -236,7 +239,7 @@ def _find_header(head: list[str], is_header: Callable[[list[str]], bool]) -> tup
 
 
 def _csv(file: IO[str], is_header: Callable[[list[str]], bool]) -> Iterator[Record]:
-    """Rows of text cells, so `007` and `NA` stay what they are. A table that is no log gives only its headings."""
+    """Read every cell as text, so `007` and `NA` are kept. Without a known header, yield only the headings."""
     csv.field_size_limit(MAX_RECORD_BYTES)
     lines, line = _csv_lines(file), 0
     head: list[str] = []
@@ -268,7 +271,7 @@ def _csv(file: IO[str], is_header: Callable[[list[str]], bool]) -> Iterator[Reco
 
 
 def _arrow(file: IO[bytes], suffix: str) -> Iterator[Record]:
-    import pyarrow.parquet  # slow to import, and most logs do not need it
+    import pyarrow.parquet  # slow to import; `datasets` is slower still, and casts every row to one schema
 
     number = 0
     try:

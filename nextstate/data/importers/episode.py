@@ -1,8 +1,11 @@
-"""An episode as a format's reader builds it, and the rule that gives each call its own result."""
+"""The episode that an importer builds: pairing calls with results, and inferring the domain."""
 
 import json
+import re
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from nextstate.data.importers.records import BadRecord, decoded, dig, first, text_of, to_json
@@ -22,7 +25,7 @@ class Call:
 
 
 @dataclass(slots=True)
-class Result:
+class CallResult:
     text: str
     name: str = ""
     id: str = ""
@@ -33,19 +36,19 @@ Step = tuple[str, str, str]
 
 
 def tool_call(name: Any, arguments: Any, id: Any = None) -> Call:
-    """Arguments that are not valid JSON stay text: the observation is the answer to exactly that."""
+    """Build a call. Arguments that are not valid JSON stay text, since that text is what the tool received."""
     if not isinstance(name, str) or not name:
         raise BadRecord("a tool call has no name")
     arguments = decoded(arguments) if arguments else {}
     return Call(to_json({"name": name, "arguments": arguments}), name, text_of(id))
 
 
-def tool_result(content: Any, name: Any = None, id: Any = None) -> Result:
-    return Result(text_of(content), text_of(name) if name else "", text_of(id))
+def tool_result(content: Any, name: Any = None, id: Any = None) -> CallResult:
+    return CallResult(text_of(content), text_of(name) if name else "", text_of(id))
 
 
 def tool_schemas(declared: Any) -> list[dict[str, Any]]:
-    """`name`, `description` and `parameters` from any vendor's declarations. Bare names are not schemas."""
+    """Extract `name`, `description` and `parameters` from any vendor's tool declarations. Bare names are skipped."""
     if not declared:
         return []
     declared = decoded(declared)
@@ -68,10 +71,10 @@ def keystrokes(keys: list[tuple[str, Any]]) -> str:
     return json.dumps([{"keystrokes": text, "duration": duration} for text, duration in keys], ensure_ascii=False)
 
 
-def match(calls: list[Call], results: list[Result], dropped: Counter[str]) -> list[tuple[Call, Result]]:
-    """Pair one round of calls and results: by id, else by tool name, else by order. Never by guess.
+def match(calls: list[Call], results: list[CallResult], dropped: Counter[str]) -> list[tuple[Call, CallResult]]:
+    """Pair one round of calls and results: by id, else by tool name, else by order.
 
-    Order decides only among as many results as calls. If one is missing, nothing says which, so all are dropped.
+    Order is used only if there are as many results as calls. Otherwise the missing one is unknown, so all are dropped.
     """
     if not results:
         if calls:
@@ -81,16 +84,16 @@ def match(calls: list[Call], results: list[Result], dropped: Counter[str]) -> li
         return [(calls[0], results[0])]
     ids = {result.id for result in results if result.id} if any(call.id for call in calls) else set()
     by_name = all(result.name for result in results if result.id not in ids)
-    groups: dict[tuple[str, str], tuple[list[int], list[Result]]] = defaultdict(lambda: ([], []))
+    groups: dict[tuple[str, str], tuple[list[int], list[CallResult]]] = defaultdict(lambda: ([], []))
 
-    def group(item: Call | Result) -> tuple[list[int], list[Result]]:
+    def group(item: Call | CallResult) -> tuple[list[int], list[CallResult]]:
         return groups[(item.id, "") if item.id in ids else ("", item.name if by_name else "")]
 
     for index, call in enumerate(calls):
         group(call)[0].append(index)
     for result in results:
         group(result)[1].append(result)
-    paired: dict[int, Result] = {}
+    paired: dict[int, CallResult] = {}
     for indices, answers in groups.values():
         if len(indices) == len(answers):
             paired.update(zip(indices, answers, strict=True))
@@ -102,7 +105,7 @@ def match(calls: list[Call], results: list[Result], dropped: Counter[str]) -> li
 
 
 @dataclass
-class Episode:
+class LoggedEpisode:
     label: str = ""
     """The log's own name for the episode, if it has one."""
     task: str = ""
@@ -117,13 +120,62 @@ class Episode:
     dropped: Counter[str] = field(default_factory=Counter)
 
     def add(self, action: str, observation: str, state: str = "") -> None:
-        """`state` is what the agent saw before acting. It is kept only where it is news."""
+        """Append a turn. `state`, what the agent saw before acting, is kept if it differs from the last observation."""
         if not self.steps:
             self.initial_state = state or self.initial_state
         seen = self.steps[-1][1] if self.steps else self.initial_state
         self.steps.append((action, observation, "" if state == seen else state))
 
-    def add_round(self, calls: list[Call], results: list[Result]) -> None:
+    def add_round(self, calls: list[Call], results: list[CallResult]) -> None:
         for call, result in match(calls, results, self.dropped):
             self.steps.append((call.action, result.text, ""))
             self.called.append(call.name)
+
+
+GENERIC = "generic"
+
+_TOOL_NAMES = {
+    "swe": r"(execute_|run_)?(bash|shell|terminal|ipython)\w*|run|exec_command|read|write|(multi|notebook)?edit|glob"
+    r"|grep|ls|str_replace\w*|apply_patch|file_editor|(find|search|edit|view)_file|search_dir|open|create|submit",
+    "search": r"(web_?|google_?|bing_?)?search|visit|web_?(extractor|fetch)|dict_memory",
+    "web": r"(\w*__)?browser?(_\w+)?|click|fill|goto|go_back|go_forward|hover|select_option|new_tab|tab_focus",
+    "android": r"tap|swipe|long_press|open_app|input_text|navigate_(back|home)|mobile_use",
+    "os": r"computer(_use)?|(left|right|double)_click|hotkey",
+}
+_ACTIONS = {
+    "terminal": r"\[\s*\{\s*\"keystrokes\"|(\$ |sudo )?(\.{0,2}/\w|(ls|cd|cat|echo|find|grep|rm|cp|mv|mkdir|pwd|wc|head"
+    r"|tail|sed|awk|tar|du|df|diff|ln|chmod|chown|sort|ps|git|python3?|pip3?|make|curl|export|printf|date|whoami"
+    r"|uname|which|kill|docker|kubectl|npm|apt|apt-get|touch)(\s|$))",
+    "os": r"(import )?pyautogui",
+    "web": r"(click|fill|goto|hover|select_option|go_back|type)(\(| \[)",
+    "android": r"(tap|swipe|long_press|long_touch|set_text|input_text|open_app)\b|(touch|scroll) <\w+ id=|adb ",
+}
+_OBSERVATIONS = {"android": r"android\.(widget|view)\.", "web": r"RootWebArea"}
+
+
+@lru_cache(maxsize=4096)
+def _tool_domain(name: str) -> str:
+    return next((domain for domain, names in _TOOL_NAMES.items() if re.fullmatch(names, name, re.I)), "mcp")
+
+
+def domain_of_tools(called: list[str]) -> str:
+    """The domain of most calls. Tools that belong to no other domain are `mcp`."""
+    return Counter(map(_tool_domain, called)).most_common(1)[0][0] if called else GENERIC
+
+
+def _turn_domain(action: str, observation: str) -> str:
+    if action.startswith("{") and isinstance(name := dig(decoded(action), "name"), str):
+        return _tool_domain(name)
+    for domain, pattern in _OBSERVATIONS.items():
+        if re.search(pattern, observation[:2000]):
+            return domain
+    # Android first: its `touch <button id=1>` would pass for a shell command.
+    matches = (domain for domain in reversed(_ACTIONS) if re.match(_ACTIONS[domain], action.lstrip()))
+    return next(matches, GENERIC)
+
+
+def domain_of_turns(turns: Iterable[tuple[str, str]]) -> str:
+    """The domain that at least half of the turns look like, or the generic one."""
+    votes = Counter(_turn_domain(action, observation) for action, observation in turns)
+    known = (domain for domain, count in votes.most_common() if domain != GENERIC and 2 * count >= votes.total())
+    return next(known, GENERIC)

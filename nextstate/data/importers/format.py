@@ -1,20 +1,93 @@
-"""What a format's module provides. `registry.FORMATS` lists them."""
+"""The interface between the reader and a format's module: the user's options, per-file state, and `LogFormat`."""
 
-from collections.abc import Callable, Iterable
+import pickle
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from nextstate.data.importers.domains import domain_of_turns
-from nextstate.data.importers.episode import Episode
-from nextstate.data.importers.options import ImportOptions
-from nextstate.data.importers.spool import Spool
+from nextstate.data.importers.containers import Place
+from nextstate.data.importers.episode import LoggedEpisode, domain_of_turns
+from nextstate.data.importers.records import MAX_RECORD_BYTES, BadRecord
 from nextstate.data.trajectory import Trajectory
+from nextstate.errors import UserError
+
+COLUMNS = ("action", "observation", "episode", "task", "state")
+
+
+@dataclass(frozen=True)
+class ImportOptions:
+    format: str | None = None
+    """A name from `reader.FORMATS`. Without it, the format is recognised from content."""
+    domain: str | None = None
+    """Without it, the domain is inferred. Trajectory files keep their own."""
+    columns: dict[str, str] = field(default_factory=dict)
+    """A table's own names for any of `COLUMNS`."""
+    redact: bool = True
+    skip_bad: bool = False
+    """List a broken record in the tally and go on, instead of stopping."""
+
+    def __post_init__(self) -> None:
+        for column, name in self.columns.items():
+            if column not in COLUMNS or not name:
+                raise UserError(f"--column takes COLUMN=NAME, such as action=cmd. The columns: {', '.join(COLUMNS)}")
+        if self.domain is not None and not self.domain.strip():
+            raise UserError("--domain is empty. Give a name, or leave it out to have one inferred")
+
+
+class Spool:
+    """Groups a file's records by episode, on disk, so that memory does not grow with the file."""
+
+    def __init__(self) -> None:
+        self._database = sqlite3.connect("")  # private and temporary; it reaches the disk when its cache fills
+        self._database.executescript(
+            """
+            PRAGMA journal_mode = OFF;
+            PRAGMA cache_size = -65536;
+            CREATE TABLE pieces (key BLOB, place, piece BLOB);
+            CREATE TABLE links (key BLOB PRIMARY KEY, episode BLOB);
+            """
+        )
+
+    def add(self, key: str, place: Place, piece: Any) -> None:
+        self._database.execute("INSERT INTO pieces VALUES (?, ?, ?)", (_bytes(key), place, pickle.dumps(piece)))
+
+    def link(self, key: str, episode: str) -> None:
+        """Every piece under `key`, added earlier or later, belongs to `episode`."""
+        self._database.execute("INSERT OR IGNORE INTO links VALUES (?, ?)", (_bytes(key), _bytes(episode)))
+
+    def episodes(self) -> Iterator[tuple[Place, list[Any] | BadRecord]]:
+        """Each episode's first place and its pieces. Episodes and pieces both keep the file's order."""
+        self._database.executescript(
+            """
+            UPDATE pieces SET key = (SELECT episode FROM links WHERE links.key = pieces.key)
+                WHERE key IN (SELECT key FROM links);
+            CREATE INDEX by_key ON pieces (key);
+            """
+        )
+        # With min(), SQLite takes `place` from the row that holds the minimum.
+        starts = (
+            "SELECT key, place, sum(length(piece)), min(rowid) AS opening FROM pieces GROUP BY key ORDER BY opening"
+        )
+        for key, place, size, _ in self._database.execute(starts):
+            if size > MAX_RECORD_BYTES:
+                yield place, BadRecord(f"the episode that starts here is over the limit of {MAX_RECORD_BYTES >> 20} MB")
+            else:
+                rows = self._database.execute("SELECT piece FROM pieces WHERE key = ? ORDER BY rowid", (key,))
+                yield place, [pickle.loads(piece) for (piece,) in rows]
+
+    def close(self) -> None:
+        self._database.close()
+
+
+def _bytes(key: str) -> bytes:
+    return key.encode(errors="surrogatepass")
 
 
 @dataclass
 class Context:
-    """What is known while one file is read."""
+    """The options and the state that last while one file is read."""
 
     options: ImportOptions
     sample: list[tuple[str, str]] = field(default_factory=list)
@@ -38,15 +111,18 @@ def _one_episode(record: Any, context: Context) -> Iterable[tuple[str, Any]]:
 
 
 @dataclass(frozen=True)
-class Format:
-    """A record is either whole episodes, or a piece of one that is gathered with the others before conversion."""
+class LogFormat:
+    """How to recognise and convert one log format.
+
+    A record either holds whole episodes, or is a piece of one. Pieces are grouped by episode before conversion.
+    """
 
     name: str
-    convert: Callable[[Any, Context], Iterable[Episode | Trajectory]]
+    convert: Callable[[Any, Context], Iterable[LoggedEpisode | Trajectory]]
     """Takes a whole record, or the list of one episode's pieces."""
     is_whole: Callable[[Any, Context], bool] = never
     is_piece: Callable[[Any, Context], bool] = never
     pieces: Callable[[Any, Context], Iterable[tuple[str, Any]]] = _one_episode
-    """A record's pieces, each after the key of its episode."""
+    """Splits a record into (episode key, piece) pairs."""
     survives_gaps: bool = False
-    """Whether pairing stays right when a broken piece is skipped. If not, the rest of the file goes with it."""
+    """Whether pairing stays right when a broken piece is skipped. If not, the rest of the file is dropped."""

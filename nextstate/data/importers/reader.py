@@ -1,26 +1,35 @@
-"""One file's records to trajectories: recognise the format, convert, name, redact, and account for the rest."""
+"""Turn one file's records into trajectories: recognise the format, convert, redact, and count what is dropped."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from hashlib import sha256
+from importlib import import_module
 from itertools import chain
 from typing import Any
 
 from nextstate.data.importers.containers import Place, Record
-from nextstate.data.importers.domains import domain_of_tools
-from nextstate.data.importers.episode import Episode
-from nextstate.data.importers.format import Context, Format, never
-from nextstate.data.importers.options import ImportOptions
+from nextstate.data.importers.episode import LoggedEpisode, domain_of_tools
+from nextstate.data.importers.format import Context, ImportOptions, LogFormat, never
 from nextstate.data.importers.records import BadRecord, NotALog, kind_of, to_json
-from nextstate.data.importers.registry import FORMATS
 from nextstate.data.importers.tally import Tally
 from nextstate.data.redaction import redact
 from nextstate.data.trajectory import Trajectory
 from nextstate.errors import UserError
 
+_BUILT_IN = (
+    *("native", "atif", "swe_agent", "agentworldbench", "adp", "otel", "asciinema", "droidbot", "claude_code"),
+    *("openhands", "table", "mini_swe_agent", "tagged", "chat"),
+)
+"""The modules in `formats/`, in the order in which they are tried: the most specific first."""
+FORMATS: dict[str, LogFormat] = {
+    format.name: format
+    for module in _BUILT_IN
+    for format in vars(import_module(f"{__package__}.formats.{module}")).values()
+    if isinstance(format, LogFormat)
+}
 LOOK_AHEAD = 100
-"""A file in which none of this many opening records is recognised is no log."""
+"""A file is not a log if none of its first records, up to this many, is recognised."""
 _MAX_LABEL = 80
 
 
@@ -33,13 +42,13 @@ class Reader:
         self.formats = [FORMATS[options.format]] if options.format else list(FORMATS.values())
         self.whole_formats = [format for format in self.formats if format.is_whole is not never]
 
-    def whole_format(self, record: Any) -> Format | None:
+    def whole_format(self, record: Any) -> LogFormat | None:
         for format in self.whole_formats:
             if format.is_whole(record, self.context):
                 return format
         return None
 
-    def recognise(self, record: Any) -> tuple[Format, bool] | None:
+    def recognise(self, record: Any) -> tuple[LogFormat, bool] | None:
         """A record's format, and whether the record is only a piece of an episode."""
         for format in self.formats:
             if format.is_whole(record, self.context):
@@ -49,7 +58,7 @@ class Reader:
         return None
 
     def read_file(self, records: Iterator[Record], optional: bool, named_as_log: bool) -> Iterator[Trajectory]:
-        """An `optional` file that is no log is passed over, unless it is broken and has a log's suffix."""
+        """Read a whole file. An `optional` one that is not a log is skipped, unless it is broken and named as a log."""
         head: list[Record] = []
         found = None
         while found is None and len(head) < LOOK_AHEAD and (item := next(records, None)):
@@ -69,7 +78,7 @@ class Reader:
             yield from self.read_wholes(chain(head, records))
 
     def read_wholes(self, records: Iterable[Record]) -> Iterator[Trajectory]:
-        """Each record is recognised on its own, so one file may mix formats and may be read in parts."""
+        """Read records that hold whole episodes. Each is recognised on its own, so a file may mix formats."""
         for place, record in records:
             try:
                 if isinstance(record, BadRecord):
@@ -92,7 +101,7 @@ class Reader:
                 return value
         return []
 
-    def _read_pieces(self, format: Format, records: Iterable[Record], optional: bool) -> Iterator[Trajectory]:
+    def _read_pieces(self, format: LogFormat, records: Iterable[Record], optional: bool) -> Iterator[Trajectory]:
         with closing(self.context.spool) as spool:
             for place, record in records:
                 self.tally.records += 1
@@ -117,13 +126,13 @@ class Reader:
                 except BadRecord as error:
                     self._fail(place, error)
 
-    def _convert(self, format: Format, record: Any) -> Iterator[Trajectory]:
+    def _convert(self, format: LogFormat, record: Any) -> Iterator[Trajectory]:
         try:
             episodes = list(format.convert(record, self.context))
         except BadRecord as error:
             raise error if isinstance(error, NotALog) else BadRecord(f"as {format.name}: {error}") from None
         for episode in episodes:
-            if isinstance(episode, Episode):
+            if isinstance(episode, LoggedEpisode):
                 if episode.dropped:
                     self.tally.dropped += episode.dropped
                 if not episode.steps:
@@ -133,7 +142,7 @@ class Reader:
             self.tally.keep(format.name, episode.domain, len(episode.turns))
             yield episode
 
-    def _finish(self, episode: Episode, format: str) -> Trajectory:
+    def _finish(self, episode: LoggedEpisode, format: str) -> Trajectory:
         domain = self.options.domain or episode.domain or domain_of_tools(episode.called)
         declared = to_json(episode.tools) if episode.tools else ""
         # The task comes first, so that its placeholders, and with them its pool, do not depend on the turns.
@@ -205,5 +214,5 @@ class Reader:
         self.tally.skip(message)
 
     def _message(self, place: Place, reason: str) -> str:
-        """Reasons quote the log, which may hold characters that a terminal would obey or could not print."""
+        """Prefix a reason with its file and line, and escape any control characters that it quotes from the log."""
         return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in f"{self.locate(place)}: {reason}")

@@ -1,4 +1,4 @@
-"""A record is one JSON value from a log. Nothing about its shape is trusted, so fields are read through here."""
+"""Parse a log's JSON records and read their fields, with a clear error where a record has the wrong shape."""
 
 import json
 from typing import Any, TypeVar
@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from pydantic_core import from_json
 
 MAX_RECORD_BYTES = 128 << 20
-MAX_DEPTH = 200  # the limit of pydantic's parser, which so checks most records at no cost
+MAX_DEPTH = 200  # the limit that pydantic's parser enforces by itself
 TOO_LARGE = f"a record is over the limit of {MAX_RECORD_BYTES >> 20} MB; write one episode a line"
 TOO_DEEP = f"a record is nested over the limit of {MAX_DEPTH} levels"
 
@@ -49,7 +49,7 @@ def parse(text: str | bytes) -> Any:
 
 
 def decoded(value: Any) -> Any:
-    """Many logs store an object or a list as JSON inside a string. Other values come back as they are."""
+    """Parse a string that holds a JSON object or list. Return any other value unchanged."""
     if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
         try:
             return parse(value)
@@ -124,7 +124,7 @@ def first(record: Any, *keys: str) -> Any:
 
 
 def text_of(content: Any) -> str:
-    """Text as it is, content parts a line each with `[image]` for a picture, and any other value as JSON."""
+    """Render content as text: a string unchanged, parts one a line (`[image]` for a picture), all else as JSON."""
     if isinstance(content, str):
         return content
     if content is None:

@@ -1,27 +1,38 @@
-"""The way in: what a user names becomes sources, and a source becomes trajectories.
+"""The entry points of importing: find the files that a name stands for, read them, and write a trajectory file.
 
-`resolve` a name, optionally `split` each source for parallel workers, `read` each with a `Tally`, and `show` that.
+`resolve` turns a name into sources, `split` cuts a source into parts for parallel workers, and `read` streams one
+source's trajectories. `import_sources` does all of it on every core.
 """
 
 import glob
+import io
+import multiprocessing
 import re
-from collections.abc import Generator, Iterable, Iterator
+import shutil
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
-from nextstate.data.importers import containers, hub
-from nextstate.data.importers.conversation import MESSAGE_KEYS
+from nextstate.atomic import atomic_path
+from nextstate.data.importers import containers
+from nextstate.data.importers.format import ImportOptions
+from nextstate.data.importers.formats.chat import MESSAGE_KEYS
 from nextstate.data.importers.formats.table import has_columns
-from nextstate.data.importers.options import ImportOptions
 from nextstate.data.importers.reader import Reader
 from nextstate.data.importers.records import BadRecord
 from nextstate.data.importers.tally import Tally
-from nextstate.data.trajectory import Trajectory
+from nextstate.data.trajectory import Trajectory, open_bytes
 from nextstate.errors import UserError
+from nextstate.machine import cores
+from nextstate.progress import Advance, progress
 
-__all__ = ["ImportOptions", "Source", "Tally", "batched", "read", "resolve", "split"]
+__all__ = ["ImportOptions", "Source", "Tally", "batched", "import_sources", "read", "resolve", "split"]
 
 PART_BYTES = 32 << 20
 _SHIPPED = Path(__file__).parents[1] / "corpora"
@@ -36,17 +47,17 @@ class Source:
     """Bytes on disk that this source covers."""
     stamp: str
     in_folder: bool = False
-    """A folder or a glob brought it in, so it may be no log at all."""
+    """Whether it was found in a folder or by a glob. If such a file is not a log, it is passed over."""
     start: int = 0
     end: int | None = None
 
     @property
     def fingerprint(self) -> str:
-        """Changes when the file does. It costs no reading."""
+        """A string that changes when the file's size or modification time does."""
         return f"{self.path.absolute()}:{self.stamp}:{self.start}:{self.end}"
 
     def parts(self, part_bytes: int) -> list["Source"]:
-        """For a whole, uncompressed file of lines."""
+        """Cut an uncompressed JSON Lines file into byte ranges."""
         return [
             replace(self, start=start, end=start + part_bytes, size=min(part_bytes, self.size - start))
             for start in range(0, self.size, part_bytes)
@@ -60,7 +71,7 @@ def _source(path: Path, in_folder: bool = False) -> Source:
 
 
 def _files_under(path: Path) -> Iterator[Path]:
-    """Hidden files and folders are left out: they are version control, caches and unfinished outputs."""
+    """Walk a folder, without hidden entries: those are version control, caches and unfinished outputs."""
     if path.is_file():
         yield path.parent.parent if containers.is_event_file(path) else path
     elif path.is_dir():
@@ -68,6 +79,28 @@ def _files_under(path: Path) -> Iterator[Path]:
             leads_back = child.is_symlink() and path.resolve().is_relative_to(child.resolve())
             if not child.name.startswith(".") and not leads_back:
                 yield from _files_under(child)
+
+
+def _download(source: str) -> Path:
+    """Download a hub data set's log files into the hub's cache, and return the local file, folder or glob."""
+    import huggingface_hub  # slow to import, and most sources are local
+
+    if not (parts := re.fullmatch(r"hf://datasets/([^/@]+/[^/@]+)(?:@([^/]+))?(?:/(.*))?", source)):
+        raise UserError(
+            f"{source}: name a hub data set as hf://datasets/OWNER/NAME, optionally with @REVISION or /PATH"
+        )
+    name, revision, inside = parts[1], parts[2], (parts[3] or "").strip("/")
+    folder = f"{inside}/" if inside else ""
+    patterns = [f"{folder}*{suffix}{packed}" for suffix in containers.LOG_SUFFIXES for packed in ("", ".gz", ".xz")]
+    if inside:
+        patterns.append(inside.replace("**/", "*"))
+    try:
+        root = huggingface_hub.snapshot_download(name, repo_type="dataset", revision=revision, allow_patterns=patterns)
+    except Exception as error:  # the hub's client lets the errors of its HTTP and storage libraries through
+        reason = str(error).strip().partition("\n")[0]
+        advice = "Check the name and the network; for a private data set, run `hf auth login`"
+        raise UserError(f"cannot download {source}: {reason}. {advice}") from error
+    return Path(root, inside)
 
 
 def resolve(source: str) -> list[Source]:
@@ -78,7 +111,7 @@ def resolve(source: str) -> list[Source]:
             shipped = ", ".join(f"builtin:{file.name.partition('.')[0]}" for file in sorted(_SHIPPED.glob("*.xz")))
             raise UserError(f"{source}: no such corpus. The shipped ones: {shipped}")
     else:
-        path = hub.download(source) if source.startswith("hf://") else Path(source).expanduser()
+        path = _download(source) if source.startswith("hf://") else Path(source).expanduser()
     if path.is_file():
         return [_source(path)]
     if path.exists() and not path.is_dir():
@@ -98,7 +131,7 @@ def _records(source: Source, options: ImportOptions) -> Generator[containers.Rec
 
 
 def split(source: Source, options: ImportOptions, part_bytes: int = PART_BYTES) -> list[Source]:
-    """Parts that together give the same trajectories, in the same order.
+    """Cut a source into parts that give the same trajectories, in the same order.
 
     Only uncompressed JSON Lines with whole episodes on each line can be cut.
     """
@@ -118,7 +151,7 @@ def split(source: Source, options: ImportOptions, part_bytes: int = PART_BYTES) 
 
 
 def batched(parts: Iterable[Source], batch_bytes: int) -> list[list[Source]]:
-    """Neighbours joined up to a size. Data added at the end leaves all batches but the last as they were."""
+    """Group consecutive sources up to a size. Appending data changes only the last batch, so caches stay valid."""
     joined: list[list[Source]] = []
     size = 0
     for part in parts:
@@ -144,3 +177,70 @@ def read(source: Source, options: ImportOptions, tally: Tally) -> Iterator[Traje
             yield from reader.read_file(records, source.in_folder, named_as_log)
         else:
             yield from reader.read_wholes(records)
+
+
+def _write(batch: list[Source], options: ImportOptions, path: Path, report: Callable[[Tally], None] | None) -> Tally:
+    tally = Tally()
+    raw: Any = open_bytes(path, "wb")
+    with io.BufferedWriter(raw, 1 << 20) as file:
+        for count, trajectory in enumerate(item for source in batch for item in read(source, options, tally)):
+            file.write(trajectory.to_line())
+            if count % 256 == 0:
+                if report:
+                    report(tally)
+                elif not path.exists():  # another job failed, and the scratch folder is gone
+                    break
+    return tally
+
+
+def _written(
+    batches: list[list[Source]], options: ImportOptions, out: Path, workers: int, advance: Advance, total: Tally
+) -> Generator[tuple[Path, Tally], None, None]:
+    """Write each batch to a file of its own, and yield the file and tally, in order."""
+
+    def report(tally: Tally) -> None:
+        advance(0, f"{total.total_episodes + tally.total_episodes:,} episodes")
+
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) if workers > 1 else None
+    try:
+        with TemporaryDirectory(prefix=".partial-", dir=out.parent, ignore_cleanup_errors=True) as folder:
+            paths = [Path(folder, f"{index}{out.suffix}") for index in range(len(batches))]
+            if pool is None:
+                for batch, path in zip(batches, paths, strict=True):
+                    yield path, _write(batch, options, path, report)
+                return
+            jobs = [pool.submit(_write, batch, options, path, None) for batch, path in zip(batches, paths, strict=True)]
+            for job, path in zip(jobs, paths, strict=True):
+                while not wait([job], timeout=1).done:
+                    report(Tally())
+                yield path, job.result()
+    except BrokenProcessPool as error:
+        raise UserError("a worker was killed, most likely for memory. Use fewer cores, as with `taskset`") from error
+    finally:
+        if pool:
+            pool.shutdown(cancel_futures=True)
+
+
+def import_sources(
+    sources: list[Source], options: ImportOptions, out: Path, workers: int | None = None, part_bytes: int = PART_BYTES
+) -> Tally:
+    """Write `out` whole, or raise and leave it as it was. Finding no turn at all is an error."""
+    batches = batched((part for source in sources for part in split(source, options, part_bytes)), part_bytes)
+    sizes = [-(-sum(source.size for source in batch) // 10**6) for batch in batches]
+    total = Tally()
+    with (
+        atomic_path(out) as scratch,
+        scratch.open("wb") as file,
+        progress("import, MB", sum(sizes)) as advance,
+        closing(_written(batches, options, out, min(workers or cores(), len(batches)), advance, total)) as written,
+    ):
+        for size, (path, tally) in zip(sizes, written, strict=True):
+            with path.open("rb") as part:
+                shutil.copyfileobj(part, file, 1 << 20)  # gzip and xz streams may be joined, too
+            path.unlink()
+            total.add(tally)
+            advance(size, f"{total.total_episodes:,} episodes")
+        if not total.total_episodes:
+            total.show()
+            raise UserError("found no action with an observation, so nothing was written")
+    return total

@@ -1,4 +1,4 @@
-"""The account of an import: what was read, kept and dropped, and why."""
+"""Counts of what an import read, kept and dropped, by reason."""
 
 from collections import Counter
 

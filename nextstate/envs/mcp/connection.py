@@ -22,7 +22,7 @@ from nextstate.envs.real import EnvironmentFailed
 CALL_SECONDS = 60
 
 
-class Connection:
+class McpConnection:
     def __init__(self, name: str, server: Server, portal: BlockingPortal) -> None:
         self.name, self._server, self._portal = name, server, portal
         self._stack = ExitStack()

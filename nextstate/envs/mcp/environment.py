@@ -23,7 +23,7 @@ from nextstate.envs.sandbox import FILE_FAULTS, fault_script, sandboxed
 from nextstate.errors import UserError, import_extra
 
 if TYPE_CHECKING:
-    from nextstate.envs.mcp.connection import Connection
+    from nextstate.envs.mcp.connection import McpConnection
 
 # The filesystem server holds the path of `work`, so the folder is emptied and stays.
 _SET_UP = """
@@ -43,7 +43,7 @@ class McpOptions(EnvironmentOptions):
 
 
 class McpServers(RealEnvironment):
-    """The servers last from one episode to the next, since they take seconds to start."""
+    """MCP servers as an environment. They are reused between episodes, since they take seconds to start."""
 
     domain = "mcp"
     Options = McpOptions
@@ -60,7 +60,7 @@ class McpServers(RealEnvironment):
             dead = {f"dead_{name}": f"The {name} server has crashed." for name in reference_servers(Path())}
             self.faults = {**FILE_FAULTS, **dead}
         self._stack = ExitStack()
-        self._connections: dict[str, Connection] = {}
+        self._connections: dict[str, McpConnection] = {}
 
     def reset(self, seed: int = 0) -> Opening:
         if not self._connections:
@@ -91,12 +91,12 @@ class McpServers(RealEnvironment):
             raise
 
     def _connect(self, name: str) -> None:
-        from nextstate.envs.mcp.connection import Connection
+        from nextstate.envs.mcp.connection import McpConnection
 
-        self._connections[name] = Connection(name, self._servers[name], self._portal)
+        self._connections[name] = McpConnection(name, self._servers[name], self._portal)
 
     def _route_tools(self) -> dict[str, tuple[str, dict[str, Any]]]:
-        """Each offered name, with its server and schema. A name that two servers share gets their names before it."""
+        """Map each tool name to its server and schema. A name that two servers share gets the server's as a prefix."""
         offered = [(server, tool) for server, each in self._connections.items() for tool in each.tools]
         counts = Counter(tool["name"] for _, tool in offered)
         routes = {
@@ -110,7 +110,7 @@ class McpServers(RealEnvironment):
         return {name: routes[name] for name in self.options.tools or routes}
 
     def _run(self, script: str, *arguments: str) -> None:
-        """In a sandbox too, since the agent has written to the folder."""
+        """Run a set-up script on the scratch folder, in a sandbox, since the agent has written there."""
         line = sandboxed(["sh", "-ec", script, "sh", *arguments], home=self._scratch, variables=_FIRST_COMMIT)
         result = subprocess.run(line, stdin=subprocess.DEVNULL, capture_output=True, text=True, start_new_session=True)
         if result.returncode:

@@ -6,8 +6,7 @@ import typer
 from typer.testing import CliRunner
 
 from nextstate.cli.import_logs import import_logs
-from nextstate.data.importers.sources import ImportOptions, resolve
-from nextstate.data.importers.writing import import_sources
+from nextstate.data.importers.sources import ImportOptions, import_sources, resolve
 from nextstate.data.trajectory import read_trajectories
 from nextstate.errors import UserError
 from tests.data.importers import logs

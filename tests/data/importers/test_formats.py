@@ -3,7 +3,7 @@ import json
 import pytest
 
 from nextstate.data.importers.episode import AMBIGUOUS, HARNESS, ORPHANED, UNANSWERED
-from nextstate.data.importers.registry import FORMATS
+from nextstate.data.importers.reader import FORMATS
 from nextstate.data.trajectory import Trajectory
 from nextstate.errors import UserError
 from tests.data.importers import logs

@@ -3,9 +3,8 @@
 from collections import Counter
 from typing import Any
 
-from nextstate.data.importers.domains import domain_of_tools
-from nextstate.data.importers.episode import NO_TEXT, Call, Episode, Result, match, tool_call
-from nextstate.data.importers.format import Context, Format
+from nextstate.data.importers.episode import NO_TEXT, Call, CallResult, LoggedEpisode, domain_of_tools, match, tool_call
+from nextstate.data.importers.format import Context, LogFormat
 from nextstate.data.importers.records import BadRecord, decoded, dig, get, need, objects, text_of, to_json
 
 Item = dict[str, Any]
@@ -24,7 +23,7 @@ def _unquoted(value: Any) -> Any:
 
 
 def _quotes_twice(items: list[Item]) -> bool:
-    """Some data sets store each argument as source code. In the others, quotes are part of the value."""
+    """Whether this data set stores arguments as source code, with quotes that are not part of the value."""
     votes = Counter(
         _is_quoted(value) for item in items for value in get(item, "kwargs", dict).values() if isinstance(value, str)
     )
@@ -67,14 +66,14 @@ def _call(item: Item, domain: str, unquote: bool) -> Call:
     return tool_call(name, arguments)
 
 
-def _convert(record: Any, context: Context) -> list[Episode]:
+def _convert(record: Any, context: Context) -> list[LoggedEpisode]:
     need(record, "content", list)
     items = objects(record, "content")
-    episode = Episode(label=text_of(record.get("id")), domain=_domain(items))
+    episode = LoggedEpisode(label=text_of(record.get("id")), domain=_domain(items))
     unquote, is_gui = _quotes_twice(items), any(item["class_"] in _SCREENS for item in items)
     said: list[str] = []
     calls: list[Call] = []
-    results: list[Result] = []
+    results: list[CallResult] = []
     state = ""
 
     def close_round() -> None:
@@ -101,7 +100,7 @@ def _convert(record: Any, context: Context) -> list[Episode]:
             if not calls:
                 state = _screen(item)
             elif screen := _screen(item):
-                results.append(Result(screen))
+                results.append(CallResult(screen))
             else:
                 episode.dropped[NO_TEXT] += len(calls)
                 calls.clear()
@@ -111,7 +110,7 @@ def _convert(record: Any, context: Context) -> list[Episode]:
             raise BadRecord(f"unknown `class_` {kind[:40]!r}")
         elif len(results) < len(calls) or (calls and item.get("source") != "user"):
             # Whatever answers an action is its observation, though some data sets mark it `source: user`.
-            results.append(Result(need(item, "content", str)))
+            results.append(CallResult(need(item, "content", str)))
         elif item.get("source") == "user":
             said.append(need(item, "content", str))
         elif not episode.steps:
@@ -126,4 +125,4 @@ def _is_adp(record: Any, context: Context) -> bool:
     return dig(decoded(dig(record, "content")), 0, "class_") is not None
 
 
-FORMAT = Format("adp", _convert, is_whole=_is_adp)
+FORMAT = LogFormat("adp", _convert, is_whole=_is_adp)

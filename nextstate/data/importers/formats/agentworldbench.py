@@ -1,10 +1,10 @@
-"""AgentWorldBench rows. Several rows are prefixes of one trajectory, and the longest stands for them."""
+"""AgentWorldBench rows. Several rows are prefixes of one trajectory, so only the longest is kept."""
 
 import re
 from typing import Any
 
-from nextstate.data.importers.episode import Episode, Step
-from nextstate.data.importers.format import Context, Format
+from nextstate.data.importers.episode import LoggedEpisode, Step
+from nextstate.data.importers.format import Context, LogFormat
 from nextstate.data.importers.records import BadRecord, dig, get, need, text_of
 
 
@@ -24,19 +24,19 @@ def _step(prompt: Any, response: Any) -> Step:
     return action, observation, state
 
 
-def _pieces(row: Any, context: Context) -> list[tuple[str, Episode]]:
+def _pieces(row: Any, context: Context) -> list[tuple[str, LoggedEpisode]]:
     prompts, responses = need(row, "prompt", list), need(row, "response", list)
     if len(prompts) != len(responses):
         raise BadRecord(f"{len(prompts)} prompts but {len(responses)} responses")
     domain = need(row, "task", str).rpartition("/")[2]
-    episode = Episode(label=text_of(row.get("id")), domain=domain, action_space=get(row, "system_str", str))
+    episode = LoggedEpisode(label=text_of(row.get("id")), domain=domain, action_space=get(row, "system_str", str))
     for step in map(_step, prompts, responses):
         episode.add(*step)
     return [(f"{domain}/{episode.label}", episode)]
 
 
-def _convert(rows: Any, context: Context) -> list[Episode]:
-    kept: list[Episode] = []
+def _convert(rows: Any, context: Context) -> list[LoggedEpisode]:
+    kept: list[LoggedEpisode] = []
     for row in sorted(rows, key=lambda row: -len(row.steps)):
         # Ids repeat between trajectories, so only the turns can tell that a row is a prefix of another.
         if longer := next((other for other in kept if other.steps[: len(row.steps)] == row.steps), None):
@@ -50,4 +50,4 @@ def _is_row(record: Any, context: Context) -> bool:
     return dig(record, "system_str") is not None and "prompt" in record and "response" in record
 
 
-FORMAT = Format("agentworldbench", _convert, is_piece=_is_row, pieces=_pieces, survives_gaps=True)
+FORMAT = LogFormat("agentworldbench", _convert, is_piece=_is_row, pieces=_pieces, survives_gaps=True)

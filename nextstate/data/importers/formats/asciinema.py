@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from nextstate.data.importers.episode import UNANSWERED, Episode, keystrokes
-from nextstate.data.importers.format import Context, Format
+from nextstate.data.importers.episode import UNANSWERED, LoggedEpisode, keystrokes
+from nextstate.data.importers.format import Context, LogFormat
 from nextstate.data.importers.records import BadRecord, NotALog, dig, text_of
 
 _KEY_NAMES = {"\t": "Tab", "\x7f": "BSpace", "\x1b": "Escape", "\x00": "C-Space", "\x1b[3~": "DC", "\x1b[Z": "BTab"}
@@ -34,7 +34,7 @@ class _Turn:
 
 
 def _render(output: str, prompt: str) -> str:
-    """The text that output leaves on a screen of endless width, after line editing, starting behind `prompt`."""
+    """Apply line editing to terminal output that follows `prompt`, without wrapping, and return the text."""
     lines, line, column = [], prompt, len(prompt)
     for token in _OUTPUT.finditer(output):
         command, digits = token["command"], token["count"] or ""
@@ -61,7 +61,7 @@ def _render(output: str, prompt: str) -> str:
 
 
 def _action(turn: _Turn) -> str:
-    """Runs of text and tmux's names for other keys, each with the time that its output took."""
+    """Build the keystroke action: runs of text and tmux's key names, each with the time that its output took."""
     parts: list[tuple[str, float]] = []
     in_text = False
     for time, typed in turn.keys:
@@ -82,7 +82,7 @@ def _action(turn: _Turn) -> str:
 
 
 def _split_turns(events: list[Any], relative: bool) -> list[_Turn]:
-    """The first turn has no keys: it is what the screen showed at the start."""
+    """Split events into turns at each Enter. The first turn has no keys, and holds the opening screen."""
     turns, time = [_Turn(entered=True)], 0.0
     for number, event in enumerate(events, 1):
         if not isinstance(event, list) or [type(item) for item in event] not in ([float, str, str], [int, str, str]):
@@ -102,7 +102,7 @@ def _split_turns(events: list[Any], relative: bool) -> list[_Turn]:
     return turns
 
 
-def _convert(lines: Any, context: Context) -> list[Episode]:
+def _convert(lines: Any, context: Context) -> list[LoggedEpisode]:
     header, *events = lines
     if not _is_header(header, context):
         raise BadRecord("the first line is not a header with `version` and the terminal's size")
@@ -113,7 +113,7 @@ def _convert(lines: Any, context: Context) -> list[Episode]:
             "Record with `asciinema rec --stdin` (`--capture-input` in version 3)"
         )
     screen = _render("".join(text for _, text in opening.output), "")
-    episode = Episode(task=text_of(header.get("title")), domain="terminal", initial_state=screen)
+    episode = LoggedEpisode(task=text_of(header.get("title")), domain="terminal", initial_state=screen)
     full_screen = False
     for turn in turns:
         prompt, output = screen.rpartition("\n")[2], "".join(text for _, text in turn.output)
@@ -135,4 +135,4 @@ def _is_header(record: Any, context: Context) -> bool:
     return dig(record, "version") in (1, 2, 3) and (dig(record, "width") or dig(record, "term", "cols")) is not None
 
 
-FORMAT = Format("asciinema", _convert, is_piece=_is_header)
+FORMAT = LogFormat("asciinema", _convert, is_piece=_is_header)

@@ -9,14 +9,14 @@ from nextstate.data.importers.episode import (
     ORPHANED,
     UNANSWERED,
     Call,
-    Episode,
-    Result,
+    CallResult,
+    LoggedEpisode,
     keystrokes,
     tool_call,
     tool_result,
     tool_schemas,
 )
-from nextstate.data.importers.format import Context, Format
+from nextstate.data.importers.format import Context, LogFormat
 from nextstate.data.importers.records import BadRecord, all_objects, decoded, dig, first, get, need, objects, text_of
 
 _SCREEN_HEADING = re.compile(r"^(?:New Terminal Output|Current Terminal Screen):\n", re.M)
@@ -25,7 +25,7 @@ _DONE = "mark_task_complete"
 
 
 def _screen(reply: str) -> str:
-    """Terminus puts its warnings and a heading before the terminal's text, and a question after it."""
+    """Extract the terminal's text from between Terminus's warnings and heading, and its closing question."""
     if heading := _SCREEN_HEADING.search(reply):
         reply = reply[heading.end() :]
     return reply.partition(_CONFIRMATION)[0]
@@ -35,11 +35,11 @@ def _typed(commands: list[dict[str, Any]]) -> str:
     return keystrokes([(need(command, "keystrokes", str), command.get("duration", 1.0)) for command in commands])
 
 
-def _add_terminus_step(episode: Episode, step: dict[str, Any], results: list[Result]) -> None:
-    """All of a step's keystrokes are sent before the terminal is read once, so they are one action."""
+def _add_terminus_step(episode: LoggedEpisode, step: dict[str, Any], results: list[CallResult]) -> None:
+    """Add a step's keystrokes as one action, since Terminus sends them all before it reads the terminal."""
     calls = [call for call in objects(step, "tool_calls") if call.get("function_name") != _DONE]
     commands = [need(call, "arguments", dict) for call in calls]
-    screens = [Result(_screen(result.text), id=result.id) for result in results]
+    screens = [CallResult(_screen(result.text), id=result.id) for result in results]
     if len(results) > 1:
         ids = [text_of(call.get("tool_call_id")) for call in calls]
         episode.add_round([Call(_typed([keys]), id=id) for keys, id in zip(commands, ids, strict=True)], screens)
@@ -62,10 +62,10 @@ def _add_terminus_step(episode: Episode, step: dict[str, Any], results: list[Res
         episode.dropped[HARNESS if step.get("tool_calls") else ORPHANED] += 1
 
 
-def _convert(record: Any, context: Context) -> Iterator[Episode]:
+def _convert(record: Any, context: Context) -> Iterator[LoggedEpisode]:
     need(record, "steps", list)
     steps, agent = objects(record, "steps"), get(record, "agent", dict)
-    episode = Episode(
+    episode = LoggedEpisode(
         label=text_of(first(record, "trajectory_id", "session_id")), tools=tool_schemas(agent.get("tool_definitions"))
     )
     is_terminus = text_of(agent.get("name")).startswith("terminus") or any(
@@ -107,4 +107,4 @@ def _is_atif(record: Any, context: Context) -> bool:
     return text_of(dig(record, "schema_version")).startswith("ATIF")
 
 
-FORMAT = Format("atif", _convert, is_whole=_is_atif)
+FORMAT = LogFormat("atif", _convert, is_whole=_is_atif)

@@ -1,14 +1,123 @@
-"""Chats with structured tool calls: OpenAI (current, legacy and Responses items), Anthropic and ShareGPT."""
+"""Chat logs: the code that all chat formats share, and the OpenAI, Anthropic and ShareGPT formats."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from nextstate.data.importers.conversation import Message, chat_format, content_of, conversation, find_messages
-from nextstate.data.importers.episode import Call, Episode, Result, tool_call, tool_result
-from nextstate.data.importers.format import Context
-from nextstate.data.importers.records import decoded, dig, first, get, need, objects, text_of
+from nextstate.data.importers.episode import Call, CallResult, LoggedEpisode, tool_call, tool_result, tool_schemas
+from nextstate.data.importers.format import Context, LogFormat
+from nextstate.data.importers.records import BadRecord, all_objects, decoded, dig, first, get, need, objects, text_of
 
+Message = dict[str, Any]
+MESSAGE_KEYS = ("messages", "conversations", "conversation", "traj", "trajectory", "history", "chat", "input")
+_WRAPPERS = ("request", "body")
+_TOOL_KEYS = ("tools", "functions", "available_tools")
+_ROLES = {
+    **dict.fromkeys(("assistant", "gpt", "model", "ai", "agent", "function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response", "function_response"), "tool"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("system", "developer", "exit"), "system"),
+}
+# Items of OpenAI's Responses API have a type in place of a role.
+_ITEM_ROLES = {"function_call": "assistant", "reasoning": "assistant", "function_call_output": "tool"}
 _CALL_BLOCKS = ("tool_use", "server_tool_use", "mcp_tool_use")
+
+
+def is_message(value: Any) -> bool:
+    return isinstance(value, dict) and (
+        isinstance(value.get("role"), str) or (isinstance(value.get("from"), str) and "value" in value)
+    )
+
+
+def find_messages(record: Any) -> list[Any] | None:
+    """Find a record's list of messages, which Parquet and CSV often store as a JSON string."""
+    if isinstance(record, list):
+        return record if any(map(is_message, record[:2])) else None
+    if isinstance(record, dict):
+        if type(messages := record.get("messages")) is list and (not messages or is_message(messages[0])):
+            return messages
+        for key in MESSAGE_KEYS + _WRAPPERS:
+            if key in record:
+                record[key] = decoded(record[key])  # once, however many formats ask
+                if (messages := find_messages(record[key])) is not None:
+                    return messages
+    return None
+
+
+def need_messages(record: Any) -> list[Message]:
+    if (messages := find_messages(record)) is None:
+        raise BadRecord("no list of messages, each with a `role`")
+    return all_objects(messages, "the messages")
+
+
+def role_of(message: Message) -> str:
+    name = message.get("role") or message.get("from")
+    role = _ROLES.get(name.lower()) if type(name) is str else _ITEM_ROLES.get(text_of(message.get("type")))
+    if role is None:
+        # Skipping the message could give its result to another call.
+        raise BadRecord("a message has no `role`" if name is None else f"unknown role {text_of(name)[:40]!r}")
+    return role
+
+
+def content_of(message: Any) -> Any:
+    if type(message) is not dict:
+        return None
+    content = message.get("content")
+    return message.get("value") if content is None else content
+
+
+def walk(
+    episode: LoggedEpisode, messages: list[Message], read: Callable[[Message, str], Sequence[Call | CallResult]]
+) -> int:
+    """Pair the calls and results that `read` finds in each message, and return how often the user spoke.
+
+    Call ids repeat within an episode, so a result can answer only the run of assistant messages just before it.
+    """
+    calls: list[Call] = []
+    results: list[CallResult] = []
+    spoke, previous = 0, ""
+    for message in messages:
+        role = role_of(message)
+        if role == "assistant" and previous != "assistant" and (calls or results):
+            episode.add_round(calls, results)
+            calls, results = [], []
+        found = read(message, role)
+        for item in found:
+            if isinstance(item, CallResult):
+                results.append(item)
+            elif results:  # a server's tool answers inside the assistant's message
+                episode.add_round(calls, results)
+                calls, results = [item], []
+            else:
+                calls.append(item)
+        if role == "user" and not found:
+            spoke += 1
+            episode.task = episode.task or text_of(content_of(message))
+        previous = role
+    episode.add_round(calls, results)
+    return spoke
+
+
+def conversation(record: Any, read: Callable[[Message, str], Sequence[Call | CallResult]]) -> LoggedEpisode:
+    episode = LoggedEpisode(label=text_of(first(record, "id", "instance_id", "uuid", "task_id")))
+    episode.simulated = dig(record, "simulated") is True
+    spoke = walk(episode, need_messages(record), read)
+    if spoke > 1 and dig(record, "task_id") is not None:
+        # In a dialogue the opening line is not the goal, and trials of one task must land in one pool.
+        episode.task = f"task {text_of(record['task_id'])}"
+    holder = first(record, *_WRAPPERS) if dig(record, "messages") is None else None
+    episode.tools = tool_schemas(first(holder, *_TOOL_KEYS) or first(record, *_TOOL_KEYS))
+    return episode
+
+
+def chat_format(
+    name: str, convert: Callable[[Any, Context], list[LoggedEpisode]], is_marked: Callable[[Any], bool]
+) -> LogFormat:
+    """Define a chat format. A chat without calls fits every such format, so `--format` may name any of them."""
+
+    def is_whole(record: Any, context: Context) -> bool:
+        return is_marked(record) or (context.options.format == name and find_messages(record) is not None)
+
+    return LogFormat(name, convert, is_whole, is_piece=lambda record, context: is_message(record))
 
 
 def _function(call: dict[str, Any], id: Any = None) -> Call:
@@ -17,7 +126,7 @@ def _function(call: dict[str, Any], id: Any = None) -> Call:
     return tool_call(function.get("name"), arguments or first(function, "args", "parameters", "input"), id)
 
 
-def read_blocks(content: Any) -> Iterator[Call | Result]:
+def read_blocks(content: Any) -> Iterator[Call | CallResult]:
     """The calls and results among Anthropic content blocks. Text and thinking are the agent's own."""
     for block in content if isinstance(content, list) else []:
         kind = dig(block, "type")
@@ -27,7 +136,7 @@ def read_blocks(content: Any) -> Iterator[Call | Result]:
             yield tool_result(block.get("content"), id=need(block, "tool_use_id", str))
 
 
-def read_message(message: Message, role: str) -> Sequence[Call | Result]:
+def read_message(message: Message, role: str) -> Sequence[Call | CallResult]:
     content = content_of(message)
     if role == "tool":
         id = message.get("tool_call_id") or message.get("call_id") or dig(message, "tool_call_ids", 0)
@@ -58,14 +167,14 @@ def call_style(messages: list[Any]) -> str:
     return ""
 
 
-def _convert(record: Any, context: Context) -> list[Episode]:
+def _convert(record: Any, context: Context) -> list[LoggedEpisode]:
     return [conversation(record, read_message)]
 
 
-def _convert_sharegpt(record: Any, context: Context) -> list[Episode]:
+def _convert_sharegpt(record: Any, context: Context) -> list[LoggedEpisode]:
     parallel = 0
 
-    def read(message: Message, role: str) -> list[Call | Result]:
+    def read(message: Message, role: str) -> list[Call | CallResult]:
         """LLaMA-Factory answers a list of parallel calls with one message that holds a list of results."""
         nonlocal parallel
         found = list(read_message(message, role))

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from nextstate.data.importers.episode import HARNESS, Call, Episode, Result, match
-from nextstate.data.importers.format import Context, Format
+from nextstate.data.importers.episode import HARNESS, Call, CallResult, LoggedEpisode, match
+from nextstate.data.importers.format import Context, LogFormat
 from nextstate.data.importers.formats.chat import read_blocks
 from nextstate.data.importers.records import dig, first, get, need, text_of
 
@@ -29,16 +29,16 @@ def _pieces(entry: Any, context: Context) -> list[tuple[str, Any]]:
 
 
 def _without_reminders(text: str) -> str:
-    """The harness appends notes for the agent to a tool's output."""
+    """Strip the `<system-reminder>` notes that the harness appends to a tool's output."""
     while text.rstrip().endswith("</system-reminder>") and "\n<system-reminder>" in text:
         text = text.rpartition("\n<system-reminder>")[0].removesuffix("\n")
     return text
 
 
-def _convert(entries: Any, context: Context) -> list[Episode]:
-    episode = Episode(label=entries[0][0])
+def _convert(entries: Any, context: Context) -> list[LoggedEpisode]:
+    episode = LoggedEpisode(label=entries[0][0])
     calls: list[Call] = []
-    results: list[Result] = []
+    results: list[CallResult] = []
     seen = set()
     for _, uuid, said, found in entries:
         if uuid and uuid in seen:  # a resumed session writes its history again
@@ -47,7 +47,7 @@ def _convert(entries: Any, context: Context) -> list[Episode]:
         if not episode.task and not said.startswith(("<command-", "<local-command-")):
             episode.task = said
         calls += [item for item in found if isinstance(item, Call)]
-        results += [item for item in found if isinstance(item, Result)]
+        results += [item for item in found if isinstance(item, CallResult)]
     # Ids are unique here, and results may arrive after later calls, so the session is one round.
     for call, result in match(calls, results, episode.dropped):
         if result.text.startswith(_REFUSALS):
@@ -58,4 +58,4 @@ def _convert(entries: Any, context: Context) -> list[Episode]:
     return [episode]
 
 
-FORMAT = Format("claude-code", _convert, is_piece=_is_entry, pieces=_pieces, survives_gaps=True)
+FORMAT = LogFormat("claude-code", _convert, is_piece=_is_entry, pieces=_pieces, survives_gaps=True)

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from nextstate.data.importers.episode import Episode
-from nextstate.data.importers.format import Context, Format
+from nextstate.data.importers.episode import LoggedEpisode
+from nextstate.data.importers.format import Context, LogFormat
 from nextstate.data.importers.records import BadRecord, dig, get, need, objects, text_of, to_json
 
 _FLAGS = ("clickable", "long_clickable", "editable", "scrollable", "checked", "selected", "focused")
@@ -45,12 +45,12 @@ def _pieces(record: Any, context: Context) -> list[tuple[str, Any]]:
     return [("", (text_of(record.get("tag")), _action(need(record, "event", dict)), *states))]
 
 
-def _convert(pieces: Any, context: Context) -> list[Episode]:
+def _convert(pieces: Any, context: Context) -> list[LoggedEpisode]:
     screens = dict(piece for piece in pieces if len(piece) == 2)
     events = sorted((piece for piece in pieces if len(piece) == 4), key=lambda event: event[0])
     if not screens or not events:
         raise BadRecord("events and states are read together; name the folder that holds `events/` and `states/`")
-    episode = Episode(label=events[0][0], domain="android")
+    episode = LoggedEpisode(label=events[0][0], domain="android")
     for _, action, before, after in events:
         if before in screens and after in screens:
             episode.add(action, screens[after], screens[before])
@@ -65,4 +65,4 @@ def _is_droidbot(record: Any, context: Context) -> bool:
     )
 
 
-FORMAT = Format("droidbot", _convert, is_piece=_is_droidbot, pieces=_pieces, survives_gaps=True)
+FORMAT = LogFormat("droidbot", _convert, is_piece=_is_droidbot, pieces=_pieces, survives_gaps=True)

@@ -3,17 +3,18 @@
 import re
 from typing import Any
 
-from nextstate.data.importers.conversation import (
+from nextstate.data.importers.episode import HARNESS, Call, CallResult, LoggedEpisode, tool_call
+from nextstate.data.importers.format import Context
+from nextstate.data.importers.formats.chat import (
     Message,
+    call_style,
     chat_format,
     content_of,
     conversation,
     find_messages,
     need_messages,
+    read_message,
 )
-from nextstate.data.importers.episode import HARNESS, Call, Episode, Result, tool_call
-from nextstate.data.importers.format import Context
-from nextstate.data.importers.formats.chat import call_style, read_message
 from nextstate.data.importers.records import dig, text_of
 
 _FENCES = (("```mswea_bash_command", "\n```"), ("<mswea_bash_command>", "</mswea_bash_command>"), ("```bash", "\n```"))
@@ -27,17 +28,17 @@ def _commands(reply: str) -> list[str]:
     return []
 
 
-def _convert(record: Any, context: Context) -> list[Episode]:
+def _convert(record: Any, context: Context) -> list[LoggedEpisode]:
     complaints, replied = 0, False
 
-    def read_text(message: Message, role: str) -> list[Call | Result]:
+    def read_text(message: Message, role: str) -> list[Call | CallResult]:
         nonlocal complaints, replied
         text = text_of(content_of(message))
         if role == "assistant":
             replied = True
             return [tool_call("bash", {"command": command}) for command in _commands(text)]
         if role == "user" and _OUTPUT.match(text):
-            return [Result(text)]
+            return [CallResult(text)]
         complaints += role == "user" and replied
         return []
 

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import PydanticSerializationError
 
-from nextstate.data.importers.format import Context, Format
+from nextstate.data.importers.format import Context, LogFormat
 from nextstate.data.importers.records import BadRecord, dig
 from nextstate.data.trajectory import Trajectory
 from nextstate.errors import describe_invalid
@@ -28,4 +28,4 @@ def _convert(record: Any, context: Context) -> list[Trajectory]:
     return [trajectory]
 
 
-FORMAT = Format("trajectory", _convert, is_whole=_is_trajectory)
+FORMAT = LogFormat("trajectory", _convert, is_whole=_is_trajectory)

@@ -2,8 +2,16 @@
 
 from typing import Any
 
-from nextstate.data.importers.episode import HARNESS, Call, Episode, Result, tool_call, tool_result, tool_schemas
-from nextstate.data.importers.format import Context, Format
+from nextstate.data.importers.episode import (
+    HARNESS,
+    Call,
+    CallResult,
+    LoggedEpisode,
+    tool_call,
+    tool_result,
+    tool_schemas,
+)
+from nextstate.data.importers.format import Context, LogFormat
 from nextstate.data.importers.records import all_objects, dig, first, get, need, objects, text_of
 
 _HARNESS_ACTIONS = ("think", "finish", "reject", "recall", "condensation", "condensation_request", "delegate")
@@ -39,10 +47,10 @@ def _call(event: dict[str, Any]) -> Call:
     return tool_call(event["action"], arguments, id)
 
 
-def _convert(record: Any, context: Context) -> list[Episode]:
-    episode = Episode(label=text_of(dig(record, "instance_id")))
+def _convert(record: Any, context: Context) -> list[LoggedEpisode]:
+    episode = LoggedEpisode(label=text_of(dig(record, "instance_id")))
     calls: list[Call] = []
-    results: list[Result] = []
+    results: list[CallResult] = []
     ignored = set()
     for event in all_objects(_events(record), "the events"):
         kind = need(event, "observation" if event.get("action") is None else "action", str)
@@ -64,7 +72,7 @@ def _convert(record: Any, context: Context) -> list[Episode]:
     return [episode]
 
 
-FORMAT = Format(
+FORMAT = LogFormat(
     "openhands",
     _convert,
     is_whole=lambda record, context: _is_event(dig(_events(record), 0)),

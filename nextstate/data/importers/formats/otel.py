@@ -9,10 +9,17 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from nextstate.data.importers.conversation import Message, walk
-from nextstate.data.importers.episode import UNANSWERED, Call, Episode, Result, tool_call, tool_result, tool_schemas
-from nextstate.data.importers.format import Context, Format
-from nextstate.data.importers.formats.chat import read_message
+from nextstate.data.importers.episode import (
+    UNANSWERED,
+    Call,
+    CallResult,
+    LoggedEpisode,
+    tool_call,
+    tool_result,
+    tool_schemas,
+)
+from nextstate.data.importers.format import Context, LogFormat
+from nextstate.data.importers.formats.chat import Message, read_message, walk
 from nextstate.data.importers.records import BadRecord, decoded, dig, first, get, need, objects, text_of
 
 # After the convention's own name come those of Google's ADK, Pydantic AI, Vercel's AI SDK and OpenInference.
@@ -65,7 +72,7 @@ def _is_export(record: Any, context: Context) -> bool:
 
 
 def _unwrapped(record: Any) -> Any:
-    """Tempo's second API wraps OTLP in `trace`, and Jaeger's third in `result`."""
+    """Remove the wrapper around OTLP: `trace` in Tempo's API v2, `result` in Jaeger's API v3."""
     return first(record, "trace", "result") or record
 
 
@@ -108,7 +115,7 @@ def _numbered(attributes: dict[str, Any], prefix: str) -> list[dict[str, Any]]:
     return [items[index] for index in sorted(items)]
 
 
-def _read_parts(message: Message, role: str) -> Iterator[Call | Result]:
+def _read_parts(message: Message, role: str) -> Iterator[Call | CallResult]:
     if "parts" not in message:
         yield from read_message(message, role)
     for part in objects(message, "parts"):
@@ -118,9 +125,9 @@ def _read_parts(message: Message, role: str) -> Iterator[Call | Result]:
             yield tool_result(first(part, "response", "result"), id=part.get("id"))
 
 
-def _history(attributes: dict[str, Any]) -> Episode:
+def _history(attributes: dict[str, Any]) -> LoggedEpisode:
     """The turns in the messages that one model call was given."""
-    history = Episode()
+    history = LoggedEpisode()
     try:
         messages = objects(attributes, "gen_ai.input.messages")
     except BadRecord:  # exporters cut long attributes short
@@ -143,7 +150,7 @@ def _declared_tools(attributes: dict[str, Any]) -> list[dict[str, Any]]:
 
 
 def _executions(spans: list[Span]) -> list[Span]:
-    """One span a call: a client and its server may both record it, and ADK adds one that sums up parallel calls."""
+    """Select one span a call. A client and its server may both record it, and ADK adds one for parallel calls."""
     names = {span.id: first(span.attributes, *_NAME) for span in spans if span.id}
     return [
         span
@@ -153,9 +160,9 @@ def _executions(spans: list[Span]) -> list[Span]:
     ]
 
 
-def _convert(pieces: Any, context: Context) -> list[Episode]:
+def _convert(pieces: Any, context: Context) -> list[LoggedEpisode]:
     spans = sorted({span.id or index: span for index, span in enumerate(pieces)}.values(), key=lambda span: span.start)
-    episode, told = Episode(label=spans[0].episode), Episode()
+    episode, told = LoggedEpisode(label=spans[0].episode), LoggedEpisode()
     tools: dict[str, dict[str, Any]] = {}
     seen: Counter[Any] = Counter()
     for span in spans:
@@ -184,4 +191,4 @@ def _convert(pieces: Any, context: Context) -> list[Episode]:
     return [episode]
 
 
-FORMAT = Format("otel", _convert, is_piece=_is_export, pieces=_pieces, survives_gaps=True)
+FORMAT = LogFormat("otel", _convert, is_piece=_is_export, pieces=_pieces, survives_gaps=True)

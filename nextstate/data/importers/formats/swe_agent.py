@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from nextstate.data.importers.episode import HARNESS, UNANSWERED, Episode
-from nextstate.data.importers.format import Context, Format
+from nextstate.data.importers.episode import HARNESS, UNANSWERED, LoggedEpisode
+from nextstate.data.importers.format import Context, LogFormat
 from nextstate.data.importers.records import decoded, dig, first, get, need, objects, text_of
 
 _FORCED_EXITS = ("exit_cost", "exit_context", "exit_error", "exit_format", "exit_api", "exit_forfeit")
@@ -16,9 +16,9 @@ def _issue(record: dict[str, Any]) -> str:
     return text_of(next(prompts, {}).get("content"))
 
 
-def _convert(record: Any, context: Context) -> list[Episode]:
+def _convert(record: Any, context: Context) -> list[LoggedEpisode]:
     need(record, "trajectory", list)
-    episode = Episode(label=text_of(record.get("instance_id")), task=_issue(record), domain="swe")
+    episode = LoggedEpisode(label=text_of(record.get("instance_id")), task=_issue(record), domain="swe")
     for step in objects(record, "trajectory"):
         action = need(step, "action", str)
         if not action.strip() or action.strip() in _FORCED_EXITS:
@@ -35,4 +35,4 @@ def _is_swe_agent(record: Any, context: Context) -> bool:
     return has_steps and first(record, "environment", "history") is not None
 
 
-FORMAT = Format("swe-agent", _convert, is_whole=_is_swe_agent)
+FORMAT = LogFormat("swe-agent", _convert, is_whole=_is_swe_agent)

@@ -3,9 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-from nextstate.data.importers.episode import UNANSWERED, Episode
-from nextstate.data.importers.format import Context, Format
-from nextstate.data.importers.options import COLUMNS, ImportOptions
+from nextstate.data.importers.episode import UNANSWERED, LoggedEpisode
+from nextstate.data.importers.format import COLUMNS, Context, ImportOptions, LogFormat
 from nextstate.data.importers.records import BadRecord, kind_of, to_json
 
 _SAMPLE_ROWS = 500
@@ -20,7 +19,7 @@ def has_columns(names: Iterable[str], options: ImportOptions) -> bool:
 
 
 def _cell(value: Any) -> str | None:
-    """None stands for a missing value, which pandas writes as NaN."""
+    """A cell as text, or None if it is missing. pandas writes a missing value as NaN."""
     if value is None or value != value:
         return None
     return value if isinstance(value, str) else to_json(value)
@@ -43,9 +42,9 @@ def _pieces(row: Any, context: Context) -> list[tuple[str, Any]]:
     return [(episode or task or "", (episode or "", task or "", action, observation, state or ""))]
 
 
-def _convert(rows: Any, context: Context) -> list[Episode]:
+def _convert(rows: Any, context: Context) -> list[LoggedEpisode]:
     # One domain for the file: a short episode says too little.
-    episode = Episode(label=rows[0][0], domain=context.sample_domain)
+    episode = LoggedEpisode(label=rows[0][0], domain=context.sample_domain)
     for _, task, action, observation, state in rows:
         episode.task = episode.task or task
         if observation is None:
@@ -59,4 +58,4 @@ def _is_row(record: Any, context: Context) -> bool:
     return isinstance(record, dict) and has_columns(record, context.options)
 
 
-FORMAT = Format("table", _convert, is_piece=_is_row, pieces=_pieces, survives_gaps=True)
+FORMAT = LogFormat("table", _convert, is_piece=_is_row, pieces=_pieces, survives_gaps=True)

@@ -6,17 +6,17 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from nextstate.data.importers.conversation import (
+from nextstate.data.importers.episode import Call, CallResult, LoggedEpisode, tool_call, tool_schemas
+from nextstate.data.importers.format import Context
+from nextstate.data.importers.formats.chat import (
     Message,
+    call_style,
     chat_format,
     content_of,
     conversation,
     find_messages,
     need_messages,
 )
-from nextstate.data.importers.episode import Call, Episode, Result, tool_call, tool_schemas
-from nextstate.data.importers.format import Context
-from nextstate.data.importers.formats.chat import call_style
 from nextstate.data.importers.records import BadRecord, check_depth, decoded, dig, first, text_of
 
 _TAG = re.compile(r"</?think>|<tool_call>|<tool_response>")
@@ -25,7 +25,7 @@ _OBJECT = re.compile(r"[\s,\[]*(?=\{)")
 
 
 def _inner(text: str) -> str:
-    """The template puts one newline on each side. Any other white space is the tool's."""
+    """Strip the one newline that the template adds on each side. Other white space is the tool's."""
     return text.removeprefix("\n").removesuffix("\n")
 
 
@@ -48,9 +48,9 @@ def _call(body: str) -> Call:
     return Call(body.strip())
 
 
-def _scan(text: str) -> list[Call | Result]:
+def _scan(text: str) -> list[Call | CallResult]:
     """The calls in an assistant's text, and the responses if they were written into it. Reasoning may quote both."""
-    found: list[Call | Result] = []
+    found: list[Call | CallResult] = []
     position = 0
     while tag := _TAG.search(text, position):
         position = tag.end()
@@ -71,18 +71,18 @@ def _scan(text: str) -> list[Call | Result]:
         elif tag[0] == "<tool_response>":
             if end < 0:
                 raise BadRecord("a <tool_response> is never closed")
-            found.append(Result(_inner(body)))
+            found.append(CallResult(_inner(body)))
     return found
 
 
-def _responses(text: str, role: str) -> Iterator[Result]:
+def _responses(text: str, role: str) -> Iterator[CallResult]:
     if text.lstrip().startswith("<tool_response>"):
         body, closed, _ = text.lstrip().removeprefix("<tool_response>").rpartition("</tool_response>")
         if not closed:
             raise BadRecord("a <tool_response> is never closed")
-        yield from (Result(_inner(part)) for part in _BETWEEN_RESPONSES.split(body))
+        yield from (CallResult(_inner(part)) for part in _BETWEEN_RESPONSES.split(body))
     elif role == "tool":
-        yield Result(text)
+        yield CallResult(text)
 
 
 def _declared_tools(prompt: str) -> list[dict[str, Any]]:
@@ -104,19 +104,19 @@ def _split_transcript(text: str) -> list[Message]:
     return [{"role": role.strip(), "content": rest.rsplit("<|im_end|>", 1)[0]} for role, _, rest in parts]
 
 
-def _convert(record: Any, context: Context) -> list[Episode]:
+def _convert(record: Any, context: Context) -> list[LoggedEpisode]:
     if find_messages(record) is None and isinstance(dig(record, "text"), str):
         record = {**record, "messages": _split_transcript(record["text"])}
     messages = need_messages(record)
     answered_apart = any(text_of(content_of(m)).lstrip().startswith("<tool_response>") for m in messages)
 
-    def read(message: Message, role: str) -> list[Call | Result]:
+    def read(message: Message, role: str) -> list[Call | CallResult]:
         text = text_of(content_of(message))
         if role != "assistant":
             return list(_responses(text, role))
         found = _scan(text)
         if answered_apart:  # then a response in the assistant's own text is one that the model made up
-            return found[: next((at for at, item in enumerate(found) if isinstance(item, Result)), len(found))]
+            return found[: next((at for at, item in enumerate(found) if isinstance(item, CallResult)), len(found))]
         return found
 
     episode = conversation(record, read)
