@@ -21,19 +21,19 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, DynamicCache
 from transformers.utils.logging import disable_progress_bar
 
+from nextstate.agents.policy import Policy
+from nextstate.agents.transcript import Transcript
 from nextstate.atomic import write_json
 from nextstate.data.tokenizer import load_tokenizer
 from nextstate.envs.calls import ActionError, parse_tool, tool_action
 from nextstate.envs.search.environment import PYTHON_DOCS
 from nextstate.envs.search.index import Index
 from nextstate.envs.search.tools import TOOLS, Pages, SearchTools, WebExtractor, WebSearch
-from nextstate.evaluation.intervals import estimate
 from nextstate.model.loading import locate
 from nextstate.progress import progress
-from nextstate.simulator.agents.policy import Policy
-from nextstate.simulator.agents.transcript import Transcript
-from nextstate.simulator.worlds.database import open_database, read_entries
-from nextstate.simulator.worlds.world import make_world
+from nextstate.scoring.intervals import estimate
+from nextstate.synthesis.worlds.database import open_database, read_entries
+from nextstate.synthesis.worlds.world import make_world
 
 AGENT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SYSTEM = "Call web_search, then web_extractor, then answer in one word."

@@ -15,13 +15,13 @@ import torch
 from transformers import AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
+from nextstate.agents.arena import Arena
+from nextstate.agents.grpo import train
+from nextstate.agents.policy import Policy
+from nextstate.agents.settings import FRESH, AgentSettings
+from nextstate.agents.tasks import Task
+from nextstate.agents.transfer import examine, open_simulator, split_tasks, starting_agent
 from nextstate.atomic import write_json
-from nextstate.simulator.agents.arena import Arena
-from nextstate.simulator.agents.grpo import train
-from nextstate.simulator.agents.policy import Policy
-from nextstate.simulator.agents.settings import FRESH, AgentSettings
-from nextstate.simulator.agents.tasks import Task
-from nextstate.simulator.agents.transfer import examine, open_simulator, split_tasks, starting_agent
 from nextstate.simulator.simulator import Simulator
 
 ACTION_TOKENS = 16

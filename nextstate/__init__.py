@@ -4,15 +4,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from nextstate.agents.task_env import TaskEnv
+    from nextstate.agents.tasks import Check, Task, read_tasks
+    from nextstate.agents.terminal_tasks import terminal_tasks
     from nextstate.envs.registry import make_environment
     from nextstate.model.loading import load_model
-    from nextstate.simulator.agents.task_env import TaskEnv
-    from nextstate.simulator.agents.tasks import Check, Task, read_tasks
-    from nextstate.simulator.agents.terminal_tasks import terminal_tasks
     from nextstate.simulator.critic import ActionRefused, Critic
     from nextstate.simulator.episode import Episode, SimulationFailed
     from nextstate.simulator.simulator import Simulator
-    from nextstate.simulator.worlds.world import World
+    from nextstate.synthesis.worlds.world import World
 
 __all__ = [
     "ActionRefused",
@@ -31,18 +31,18 @@ __all__ = [
 ]
 _HOMES = {
     "ActionRefused": "nextstate.simulator.critic",
-    "Check": "nextstate.simulator.agents.tasks",
+    "Check": "nextstate.agents.tasks",
     "Critic": "nextstate.simulator.critic",
     "Episode": "nextstate.simulator.episode",
     "SimulationFailed": "nextstate.simulator.episode",
     "Simulator": "nextstate.simulator.simulator",
-    "Task": "nextstate.simulator.agents.tasks",
-    "TaskEnv": "nextstate.simulator.agents.task_env",
-    "World": "nextstate.simulator.worlds.world",
+    "Task": "nextstate.agents.tasks",
+    "TaskEnv": "nextstate.agents.task_env",
+    "World": "nextstate.synthesis.worlds.world",
     "load_model": "nextstate.model.loading",
     "make_environment": "nextstate.envs.registry",
-    "read_tasks": "nextstate.simulator.agents.tasks",
-    "terminal_tasks": "nextstate.simulator.agents.terminal_tasks",
+    "read_tasks": "nextstate.agents.tasks",
+    "terminal_tasks": "nextstate.agents.terminal_tasks",
 }
 
 

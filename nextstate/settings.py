@@ -1,6 +1,11 @@
-"""The base of every section of a recipe."""
+"""What all sections of a recipe share: their base class, and the names of the stages."""
+
+from typing import Literal, get_args
 
 from pydantic import BaseModel, ConfigDict
+
+StageName = Literal["cpt", "sft", "gspo"]
+STAGES: tuple[StageName, ...] = get_args(StageName)
 
 
 class Settings(BaseModel):

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 # Forked from a clean process that has done the slow imports once.
 processes = multiprocessing.get_context("forkserver")
-processes.set_forkserver_preload(["nextstate.stages.pipeline", "torch._dynamo"])
+processes.set_forkserver_preload(["nextstate.runs.pipeline", "torch._dynamo"])
 HANG_SECONDS = 600
 
 

@@ -3,8 +3,9 @@
 import json
 
 from nextstate.engine.world import World
-from nextstate.recipe import STAGES, load_recipe
-from nextstate.stages.pipeline import open_run, train_stage
+from nextstate.runs.pipeline import open_run, train_stage
+from nextstate.runs.recipe import load_recipe
+from nextstate.settings import STAGES
 
 _SMALL = [
     "data.vocab_size=1000",

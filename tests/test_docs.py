@@ -9,7 +9,7 @@ import pytest
 from typer.main import get_command
 
 from nextstate.cli.main import app
-from nextstate.recipe import Recipe, load_recipe
+from nextstate.runs.recipe import Recipe, load_recipe
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from nextstate.errors import UserError
-from nextstate.recipe import load_recipe, shipped_names
+from nextstate.runs.recipe import load_recipe, shipped_names
 
 DOCS = Path(__file__).parents[1] / "docs"
 

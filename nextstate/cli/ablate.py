@@ -22,7 +22,7 @@ def ablate(
 ) -> None:
     """Train a recipe with and without each of its parts, over seeds, and compare. Run it again to resume."""
     from nextstate.engine.world import join_world
-    from nextstate.stages import ablation
+    from nextstate.runs import ablation
 
     variants = ablation.variants(recipes, settings or [], ablations or [])
     with join_world() as world:

@@ -13,6 +13,6 @@ def convert(
     target: Annotated[Path, typer.Argument(metavar="DST", help="The folder to write.")],
 ) -> None:
     """Turn a training checkpoint into a Hugging Face folder, or the other way. A LoRA adapter is merged."""
-    from nextstate.stages.convert import convert
+    from nextstate.runs.convert import convert
 
     convert(source, target)

@@ -7,7 +7,7 @@ from nextstate.data.trajectory import Turn
 from nextstate.envs.isolated import Isolated
 from nextstate.envs.real import EnvironmentFailed, RealEnvironment
 from nextstate.errors import UserError
-from nextstate.evaluation.printing import say
+from nextstate.printing import say
 from nextstate.progress import notice
 from nextstate.simulator.critic import ActionRefused, Critic, Review
 from nextstate.simulator.episode import SimulationFailed

@@ -17,8 +17,8 @@ def export(
     ] = False,
 ) -> None:
     """Write trajectories as OpenAI chat messages, to train an agent on."""
-    from nextstate.data.export import write_chats
     from nextstate.data.trajectory import read_trajectories
+    from nextstate.synthesis.export import write_chats
 
     check_not_an_input(out, files)
     counts = write_chats((trajectory for file in files for trajectory in read_trajectories(file)), out, as_tool)

@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from nextstate.cli.options import Recipes, Set
-from nextstate.recipe import load_recipe
+from nextstate.runs.recipe import load_recipe
 
 
 def plan(
@@ -16,7 +16,7 @@ def plan(
 ) -> None:
     """Count a recipe's parameters, estimate its memory per GPU, and say whether it fits. Loads no weights."""
     recipe = load_recipe(recipes, settings or [])
-    from nextstate.stages.plan import plan
+    from nextstate.runs.plan import plan
 
     result = plan(recipe)
     if as_json:

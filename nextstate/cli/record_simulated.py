@@ -17,11 +17,11 @@ from nextstate.envs.registry import has_environment, make_outline
 from nextstate.errors import UserError
 from nextstate.hashing import hex_digest
 from nextstate.progress import notice
-from nextstate.simulator import recording
 from nextstate.simulator.control import Control, named_control
 from nextstate.simulator.simulator import Simulator
-from nextstate.simulator.worlds.web import ByRule
-from nextstate.simulator.worlds.world import World
+from nextstate.synthesis import recording
+from nextstate.synthesis.worlds.web import ByRule
+from nextstate.synthesis.worlds.world import World
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ def scale(
     """Turn a few real trajectories into many initial states and tasks. Run again, it resumes."""
     from nextstate.envs.recorder import produce
     from nextstate.evaluation.inputs import gather_trajectories
-    from nextstate.simulator import scaling
+    from nextstate.synthesis import scaling
 
     check_not_an_input(out, data)
     with open_writer(writer, writer_model) as endpoint:

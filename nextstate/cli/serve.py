@@ -10,7 +10,7 @@ from nextstate.cli.options import Controls, Model, ModelName, ModelTemplate
 from nextstate.data import system_prompt
 from nextstate.errors import UserError, describe_invalid, import_extra
 from nextstate.progress import notice
-from nextstate.simulator.serving.limits import Limits
+from nextstate.serving.limits import Limits
 
 
 def _option(panel: str, help: str, **more: Any) -> Any:
@@ -46,10 +46,10 @@ def serve(
     """Serve a model: OpenAI's chat route, episodes, a page to try it, and with --tools an MCP server."""
     import asyncio
 
+    from nextstate.serving import listener
+    from nextstate.serving.backend import open_backend
+    from nextstate.serving.episodes import EpisodeOptions, Episodes
     from nextstate.simulator.control import named_control
-    from nextstate.simulator.serving import listener
-    from nextstate.simulator.serving.backend import open_backend
-    from nextstate.simulator.serving.episodes import EpisodeOptions, Episodes
 
     # A model can take minutes to load, so mistakes are looked for first.
     if stdio and not tools:
@@ -68,7 +68,7 @@ def serve(
     except ValidationError as error:
         raise UserError(describe_invalid(error)) from None
     if tools:
-        from nextstate.simulator.serving.toolset import read_toolset
+        from nextstate.serving.toolset import read_toolset
 
         defaults = read_toolset(tools, examples).overlay(defaults)
         notice(f"Offering {len(defaults.tools or ()):,} tools, with {len(defaults.demonstrations):,} example calls.")
@@ -83,11 +83,11 @@ def serve(
         )
         stack.enter_context(simulator)
         if stdio:
-            from nextstate.simulator.serving.mcp_server import serve_stdio
+            from nextstate.serving.mcp_server import serve_stdio
 
             asyncio.run(serve_stdio(simulator.episode(**dict(defaults))))
             return
-        from nextstate.simulator.serving.app import create_app, server_for
+        from nextstate.serving.app import create_app, server_for
 
         app = create_app(Episodes(simulator, defaults, limits), completer, key=key, mcp=bool(tools))
         url = listener.url_of(socket)

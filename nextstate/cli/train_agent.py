@@ -9,10 +9,10 @@ from pydantic import ValidationError
 from rich.console import Console
 from rich.table import Table
 
+from nextstate.agents.settings import FRESH, REAL, AgentSettings
 from nextstate.cli.options import ModelName, ModelTemplate
 from nextstate.errors import UserError, describe_invalid
 from nextstate.progress import notice
-from nextstate.simulator.agents.settings import FRESH, REAL, AgentSettings
 
 _ROWS = {
     "before": "real, before training",
@@ -46,7 +46,7 @@ def train_agent(
         raise UserError("--model-name and --template go with a URL, not with the real environment")
     from transformers.utils.logging import disable_progress_bar
 
-    from nextstate.simulator.agents import transfer
+    from nextstate.agents import transfer
 
     disable_progress_bar()
     with ExitStack() as stack:

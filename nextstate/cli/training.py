@@ -7,7 +7,8 @@ import typer
 
 from nextstate.cli.options import Recipes, Set
 from nextstate.errors import UserError
-from nextstate.recipe import STAGES, StageName, load_recipe
+from nextstate.runs.recipe import load_recipe
+from nextstate.settings import STAGES, StageName
 
 Out = Annotated[Path, typer.Option(help="The run folder.")]
 
@@ -24,8 +25,8 @@ def run(
     recipe = load_recipe(recipes or ["quickstart"], settings or [])
     from nextstate.data.prepared import Prepared
     from nextstate.engine.world import join_world
-    from nextstate.evaluation.run_report import evaluate_run
-    from nextstate.stages.pipeline import open_run, train_stage
+    from nextstate.runs.pipeline import open_run, train_stage
+    from nextstate.runs.report import evaluate_run
 
     with join_world() as world, open_run(recipe, out, world, STAGES) as folder:
         Prepared(folder.data).pool("test")  # if it is empty, say so before training
@@ -43,7 +44,7 @@ def train(
     """Train one stage, from the last one finished in the run folder. Also runs as `torchrun -m nextstate train`."""
     recipe = load_recipe(recipes, settings or [])
     from nextstate.engine.world import join_world
-    from nextstate.stages.pipeline import open_run, train_stage
+    from nextstate.runs.pipeline import open_run, train_stage
 
     with join_world() as world, open_run(recipe, out, world, [stage]) as folder:
         train_stage(recipe, stage, folder, world)
@@ -65,8 +66,8 @@ def prepare(
     recipe = load_recipe(recipes, settings or [])
     from nextstate.data.preparation.run import prepare_shard
     from nextstate.engine.world import World
-    from nextstate.stages.pipeline import open_run, teach_ahead, tokenizer_source
-    from nextstate.stages.run_folder import RunFolder
+    from nextstate.runs.folder import RunFolder
+    from nextstate.runs.pipeline import open_run, teach_ahead, tokenizer_source
 
     if shard is None:
         with open_run(recipe, out, World()) as folder:

@@ -11,7 +11,7 @@ from nextstate.errors import UserError
 from nextstate.progress import notice
 
 if TYPE_CHECKING:
-    from nextstate.simulator.worlds.world import World
+    from nextstate.synthesis.worlds.world import World
 
 
 def world(
@@ -28,7 +28,7 @@ def world(
     ] = None,
 ) -> None:
     """Make a database of invented facts, with questions for a search agent; or score its answers."""
-    from nextstate.simulator.worlds.world import World, make_world
+    from nextstate.synthesis.worlds.world import World, make_world
 
     if score:
         print(json.dumps(_scores(World(file), score), indent=2))
@@ -45,7 +45,7 @@ def world(
 
 def _scores(world: "World", path: Path) -> dict[str, Any]:
     from nextstate.data.trajectory import read_trajectories
-    from nextstate.evaluation.intervals import estimate
+    from nextstate.scoring.intervals import estimate
 
     questions = {question.id: question for question in world.questions}
     marks, asked, pages, unanswered, others = [], [], [], 0, 0

@@ -31,7 +31,7 @@ class Turn(BaseModel):
     tags: list[str] = Field(default_factory=list)
     """Evaluation reports each tag apart. `stateful`, `error` and `control` are the three rule-based axes."""
     verifier: dict[str, Any] | None = None
-    """A rule that accepts or rejects a prediction; see `nextstate.scoring.verifiers`."""
+    """A rule that accepts or rejects a prediction; see `nextstate.data.verifiers`."""
 
 
 class Trajectory(BaseModel):

@@ -46,6 +46,12 @@ class Usage(BaseModel):
     def tokens(self) -> int:
         return self.prompt_tokens + self.completion_tokens
 
+    def describe(self, role: str) -> str:
+        return (
+            f"Requests to the {role}: {self.answered:,} answered, {self.cached:,} from the cache, "
+            f"{self.failed:,} failed; {self.prompt_tokens:,} tokens in and {self.completion_tokens:,} out."
+        )
+
     @classmethod
     def total(cls, parts: list["Usage"]) -> "Usage":
         return cls(**{name: sum(getattr(part, name) for part in parts) for name in cls.model_fields})

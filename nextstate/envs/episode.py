@@ -7,11 +7,11 @@ from random import Random
 from typing import Any
 
 from nextstate.data.trajectory import Trajectory, Turn
+from nextstate.data.verifiers import verify
 from nextstate.envs.environment import Environment
 from nextstate.envs.policy import Move, Policy, drive
 from nextstate.envs.real import EnvironmentFailed, RealEnvironment
 from nextstate.envs.variation import Window, derive_verifier, may_hash_the_clock
-from nextstate.scoring.verifiers import verify
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from itertools import takewhile
 from typing import Any
 
-from nextstate.scoring.verifiers import FORMATS
+from nextstate.data.verifiers import FORMATS
 
 Span = tuple[int, int, str]
 

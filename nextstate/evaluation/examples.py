@@ -1,13 +1,17 @@
 """Which predictions a report shows. They are drawn at random, never picked for being right."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain, zip_longest
 
-from nextstate.evaluation.actions import kind_of
-from nextstate.evaluation.differences import shorten
+from rich import box
+from rich.text import Text
+
+from nextstate.evaluation.actions import kind_of, plain
+from nextstate.evaluation.differences import Marked, mark, shorten
 from nextstate.evaluation.results import Result
 from nextstate.evaluation.summary import Figures, grouped
+from nextstate.printing import literal, print_table, titled_table
 
 _MISSES = 8
 _HISTORY_SHOWN = 12
@@ -48,3 +52,38 @@ def _example(result: Result) -> Figures:
         for turn in earlier
     ]
     return result.row() | {"history": history}
+
+
+_EXAMPLE_CHARACTERS = 300
+_RELATED_SHOWN = 3
+
+
+def show_examples(title: str, examples: Iterable[Figures]) -> None:
+    shown = titled_table(title, show_lines=True, box=box.HORIZONTALS)
+    for column in ("action, after related ones", "truth", "prediction"):
+        shown.add_column(column, overflow="fold", max_width=44)
+    shown.add_column()
+    for example in examples:
+        prediction = example["prediction"]
+        real, guess = mark(_cut(example["truth"]), _cut(prediction or ""))
+        predicted = literal("no tagged observation", "italic red") if prediction is None else _marked(guess, "bold red")
+        verdict = literal("exact", "green") if example["exact"] else literal("differs", "red")
+        shown.add_row(_action(example), _marked(real, "bold green"), predicted, verdict)
+    print_table(shown)
+
+
+def _action(example: Figures) -> Text:
+    """The action, below the last earlier ones that share an argument with it and so explain its outcome."""
+    action = plain(example["action"])
+    arguments = {word for word in action.split()[1:] if len(word) > 3 and '"' not in word}
+    earlier = [plain(turn["action"]) for turn in example["history"]]
+    related = [literal(_cut(text) + "\n", "dim") for text in earlier if arguments.intersection(text.split())]
+    return Text().join([*related[-_RELATED_SHOWN:], literal(_cut(action), "bold")])
+
+
+def _cut(text: str) -> str:
+    return shorten(text, _EXAMPLE_CHARACTERS)
+
+
+def _marked(pieces: Marked, style: str) -> Text:
+    return Text().join(literal(piece, style if differs else "") for piece, differs in pieces)

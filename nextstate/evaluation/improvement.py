@@ -10,14 +10,16 @@ from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
+from nextstate import printing
 from nextstate.atomic import write_json, write_text
 from nextstate.data import system_prompt
 from nextstate.data.pools import task_hash
 from nextstate.data.system_prompt import Template
 from nextstate.data.trajectory import Trajectory
 from nextstate.endpoint.client import Endpoint
+from nextstate.endpoint.reply import Usage
 from nextstate.errors import UserError
-from nextstate.evaluation import printing, tables
+from nextstate.evaluation import tables
 from nextstate.evaluation.inputs import gather_trajectories
 from nextstate.evaluation.journal import Journaled, folder_stamp
 from nextstate.evaluation.proposals import NoProposal, Writer, task_of, with_task
@@ -174,6 +176,6 @@ def _print(report: Figures, target: Path) -> None:
     if test["failed"]:
         printing.say(f"{test['failed']:,} of these answers or judgements failed, and count as 0.")
     for role, used in report["servers"].items():
-        printing.say(tables.requests(role, used))
+        printing.say(Usage.model_validate(used).describe(role))
     outcome = f"{kept} of {len(report['rounds']) - 1} proposals were kept" if kept else "No proposal did better"
     printing.say(f"{outcome}. Use {target} as data.template, or as --template.")

@@ -9,12 +9,12 @@ from pathlib import Path
 from nextstate.data.importers import sources
 from nextstate.data.prepared import MANIFEST, Prepared
 from nextstate.data.trajectory import Trajectory
+from nextstate.data.verifiers import verify
 from nextstate.errors import UserError
 from nextstate.evaluation import benchmark
 from nextstate.evaluation.results import every_turn
 from nextstate.hashing import digest
 from nextstate.progress import notice
-from nextstate.scoring.verifiers import verify
 from nextstate.simulator.world_model import Query
 
 

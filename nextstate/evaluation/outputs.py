@@ -4,8 +4,10 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
+from nextstate import printing
 from nextstate.atomic import atomic_path, write_json
-from nextstate.evaluation import benchmark, examples, printing, tables
+from nextstate.endpoint.reply import Usage
+from nextstate.evaluation import benchmark, examples, tables
 from nextstate.evaluation.page import write_page
 from nextstate.evaluation.results import Result
 from nextstate.evaluation.summary import Figures
@@ -55,7 +57,7 @@ def show(out: Path, scores: Figures) -> None:
         printing.say(line)
 
 
-def _headline(scores: Figures) -> tables.Table:
+def _headline(scores: Figures) -> printing.Table:
     offline = scores.get("offline", scores)
     title = f"Beside the baselines, by the offline rubric on {offline['rows']:,} turns"
     return tables.headline({scores["model"]: offline}, scores["baselines"], title)
@@ -83,7 +85,7 @@ def _remarks(scores: Figures) -> list[str]:
         )
     for role, used in scores["servers"].items():
         remarks += [f"The {role} failed {count:,} times: {message}" for message, count in used["errors"].items()]
-        remarks.append(tables.requests(role, used))
+        remarks.append(Usage.model_validate(used).describe(role))
     return remarks
 
 

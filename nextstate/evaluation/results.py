@@ -8,12 +8,12 @@ from functools import cached_property
 from typing import Any
 
 from nextstate.data.trajectory import Trajectory, Turn
+from nextstate.data.verifiers import verify
 from nextstate.hashing import digest
 from nextstate.progress import progress
 from nextstate.scoring.judge import Case, Judge
 from nextstate.scoring.reward import reward
 from nextstate.scoring.rubric import DIMENSIONS, Marks, overall
-from nextstate.scoring.verifiers import verify
 from nextstate.simulator.chat import Answer
 from nextstate.simulator.world_model import Query, WorldModel
 

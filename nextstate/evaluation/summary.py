@@ -5,8 +5,8 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from nextstate.evaluation.actions import kind_of
-from nextstate.evaluation.intervals import estimate
 from nextstate.evaluation.results import Result
+from nextstate.scoring.intervals import estimate
 from nextstate.scoring.rubric import DIMENSIONS
 
 Figures = dict[str, Any]

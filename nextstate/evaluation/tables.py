@@ -1,35 +1,12 @@
 """Figures as tables of text, which the terminal and the report both show."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from nextstate.evaluation.summary import AXES, Figures
+from nextstate.printing import Cell, Row, Table
 from nextstate.scoring.rubric import DIMENSIONS
 
 NO_TRAINING_DATA = "The nearest-training-turn baseline is absent: this model's training data is not known."
-
-
-@dataclass(frozen=True)
-class Cell:
-    text: str
-    interval: str = ""
-    share: float | None = None
-    """How much of the cell a bar fills."""
-
-
-@dataclass(frozen=True)
-class Row:
-    name: str
-    cells: list[Cell]
-    baseline: bool = False
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    columns: list[str]
-    rows: list[Row]
-    note: str = ""
 
 
 def cell(figures: Figures | None, name: str, intervals: bool = True) -> Cell:
@@ -143,29 +120,6 @@ def _change(mean: float, bounds: list[float] | None, scale: float, digits: int) 
     interval = " to ".join(f"{bound * scale:+.{digits}f}" for bound in bounds or [])
     verdict = "better" if bounds and bounds[0] > 0 else "worse" if bounds and bounds[1] < 0 else "unclear"
     return [Cell(f"{mean * scale:+.{digits}f}", interval), Cell("same" if bounds == [0, 0] else verdict)]
-
-
-def retention(figures: Figures) -> Table:
-    """What rejection sampling kept of a teacher's answers."""
-    rows = []
-    for name, group in [*figures["domains"].items(), ("all", figures["overall"])]:
-        dropped = ", ".join(f"{count:,} {fate}" for fate, count in group["dropped"].items())
-        share = group["kept"] / group["turns"]
-        rows.append(
-            Row(name, [Cell(f"{group['turns']:,}"), Cell(f"{group['kept']:,}", f"{share:.0%}", share), Cell(dropped)])
-        )
-    title = (
-        f"Best of {figures['rollouts']} answers from {figures['teacher']}, "
-        f"kept if {figures['judge']} gave it {figures['threshold']:g} or more"
-    )
-    return Table(title, ["turns", "kept", "dropped"], rows)
-
-
-def requests(role: str, used: Figures) -> str:
-    return (
-        f"Requests to the {role}: {used['answered']:,} answered, {used['cached']:,} from the cache, "
-        f"{used['failed']:,} failed; {used['prompt_tokens']:,} tokens in and {used['completion_tokens']:,} out."
-    )
 
 
 def mishaps(summary: Figures) -> str:

@@ -8,7 +8,7 @@ from nextstate.data.prepared import MANIFEST, Prepared
 from nextstate.data.settings import Pool
 from nextstate.data.trajectory import Trajectory
 from nextstate.progress import progress
-from nextstate.recipe import STAGES
+from nextstate.settings import STAGES
 
 MAX_TURNS = 250_000
 MAX_CHARACTERS = 256_000_000

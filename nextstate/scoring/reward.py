@@ -7,10 +7,10 @@ from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass
 
+from nextstate.data.verifiers import verify
 from nextstate.scoring.judge import Case, ComparingJudge, settled
 from nextstate.scoring.reward_function import RewardFunction
 from nextstate.scoring.rubric import DIMENSIONS, Marks
-from nextstate.scoring.verifiers import verify
 
 MAX_REWARD = 25.0
 KINDS = ("rubric", "rule", "reference", "real-or-simulated")

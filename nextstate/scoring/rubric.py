@@ -20,8 +20,8 @@ from itertools import pairwise
 from typing import TypeVar
 
 from nextstate.data.trajectory import Trajectory
+from nextstate.data.verifiers import FORMATS, verify
 from nextstate.scoring.frame import Frame
-from nextstate.scoring.verifiers import FORMATS, verify
 
 DIMENSIONS = ("format", "factuality", "consistency", "realism", "quality")
 Marks = dict[str, float]

@@ -8,7 +8,8 @@ import pytest
 from typer.testing import CliRunner
 
 from nextstate.cli.main import app
-from nextstate.recipe import STAGES, load_recipe
+from nextstate.runs.recipe import load_recipe
+from nextstate.settings import STAGES
 from tests import tiny
 from tests.runs import metrics, small_settings
 
@@ -41,7 +42,7 @@ def test_smoke_runs_outside_the_checkout(origin, corpus, tmp_path, need_program)
         need_program("git")
     succeed("-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", source)
     elsewhere = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(tmp_path / "site")}}
-    assert str(tmp_path) in succeed("-c", "import nextstate.recipe as r; print(r.SHIPPED)", **elsewhere).stdout
+    assert str(tmp_path) in succeed("-c", "import nextstate.runs.recipe as r; print(r.SHIPPED)", **elsewhere).stdout
     command = [tmp_path / "site/bin/nextstate", "run", "smoke", "--out", "run", *overlays(settings)]
     succeed(*command, **elsewhere)
 

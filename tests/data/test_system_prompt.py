@@ -12,7 +12,8 @@ from nextstate.data.tokenizer import load_tokenizer
 from nextstate.data.trajectory import Trajectory, Turn
 from nextstate.engine.engine import Engine
 from nextstate.errors import UserError
-from nextstate.recipe import STAGES, load_recipe
+from nextstate.runs.recipe import load_recipe
+from nextstate.settings import STAGES
 from nextstate.simulator.local import LocalWorldModel
 from nextstate.stages.gspo.rollouts import OwnRollouts
 from tests.runs import small_recipe, train_alone

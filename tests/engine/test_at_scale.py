@@ -21,8 +21,8 @@ from nextstate.model.hybrid import HybridModel
 from nextstate.model.loading import read_config, skeleton
 from nextstate.model.released import RELEASED
 from nextstate.model.weights import Layout, Weights
-from nextstate.recipe import load_recipe, shipped_names
-from nextstate.stages.plan import plan
+from nextstate.runs.plan import plan
+from nextstate.runs.recipe import load_recipe, shipped_names
 from tests.ranks import on_ranks
 from tests.runs import metrics, small_recipe, train_stages
 

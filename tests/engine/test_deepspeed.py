@@ -21,8 +21,8 @@ from nextstate.model.forest import Sample
 from nextstate.model.initial import Initial
 from nextstate.model.loading import open_weights
 from nextstate.model.tensor_files import TensorFiles
-from nextstate.recipe import STAGES
-from nextstate.stages.pipeline import make_engine
+from nextstate.runs.pipeline import make_engine
+from nextstate.settings import STAGES
 from tests.ranks import on_ranks
 from tests.runs import metrics, small_recipe, train_stages
 from tests.tiny import CONFIG, DENSE, random_tokens

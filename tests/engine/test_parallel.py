@@ -10,8 +10,8 @@ from nextstate.engine.update import run_update
 from nextstate.engine.world import World
 from nextstate.model.checkpoint import Progress
 from nextstate.model.loading import open_weights
-from nextstate.recipe import STAGES
-from nextstate.stages.pipeline import make_engine, make_stage
+from nextstate.runs.pipeline import make_engine, make_stage
+from nextstate.settings import STAGES
 from tests.ranks import on_ranks
 from tests.runs import small_recipe
 

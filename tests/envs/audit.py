@@ -11,10 +11,10 @@ from pathlib import Path
 from random import Random
 
 from nextstate.data.trajectory import read_trajectories
+from nextstate.data.verifiers import verify
 from nextstate.envs.episode import recorded_moves, replay
 from nextstate.envs.isolated import Isolated
 from nextstate.envs.registry import make_environment
-from nextstate.scoring.verifiers import verify
 
 # Chosen without looking at the verifier, which could otherwise pass by freeing everything. A value counts as
 # deterministic if the fresh replay has it too and it is no reading of the clock, which a later day would change.

@@ -2,8 +2,8 @@ from datetime import UTC, datetime
 
 import pytest
 
+from nextstate.data.verifiers import verify
 from nextstate.envs.variation import Window, derive_verifier
-from nextstate.scoring.verifiers import verify
 
 START = datetime(2025, 3, 7, 9, 15, 2, tzinfo=UTC).timestamp()
 WINDOW = Window(START, START + 1)

@@ -7,7 +7,7 @@ from nextstate.evaluation import training_turns
 from nextstate.evaluation.actions import kind_of
 from nextstate.evaluation.baselines import NearestTurn, RepeatLast
 from nextstate.evaluation.differences import mark
-from nextstate.evaluation.intervals import estimate, over_seeds
+from nextstate.scoring.intervals import estimate, over_seeds
 from nextstate.simulator.world_model import Query
 
 

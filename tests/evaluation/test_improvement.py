@@ -9,7 +9,7 @@ from nextstate.data.messages import Messages
 from nextstate.data.trajectory import Trajectory, Turn, write_trajectories
 from nextstate.errors import UserError
 from nextstate.evaluation.proposals import task_of, with_task
-from nextstate.recipe import load_recipe
+from nextstate.runs.recipe import load_recipe
 from tests.chat_server import ChatServer, Raw, quotation
 from tests.command_line import run
 

@@ -8,8 +8,8 @@ from nextstate.data.markup import Prediction
 from nextstate.data.prepared import Prepared
 from nextstate.errors import UserError
 from nextstate.evaluation.curves import charts, read_metrics
-from nextstate.evaluation.run_report import evaluate_run
 from nextstate.evaluation.settings import EvalSettings
+from nextstate.runs.report import evaluate_run
 
 SETTINGS = EvalSettings(trajectories=12, sampled_trajectories=10, samples=2, max_new_tokens=50)
 

@@ -8,7 +8,7 @@ import nextstate
 from nextstate.data.tokenizer import load_tokenizer
 from nextstate.model.generation import generate
 from nextstate.model.sampler import Request
-from nextstate.recipe import STAGES
+from nextstate.settings import STAGES
 from tests import tiny
 from tests.ranks import on_ranks
 from tests.runs import metrics, small_recipe, train_alone, train_stages

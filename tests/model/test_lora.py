@@ -6,8 +6,8 @@ from safetensors.torch import load_file
 import nextstate
 from nextstate.errors import UserError
 from nextstate.model.loading import materialize, open_weights
-from nextstate.recipe import STAGES
-from nextstate.stages.convert import convert
+from nextstate.runs.convert import convert
+from nextstate.settings import STAGES
 from tests import tiny
 from tests.ranks import on_ranks
 from tests.runs import metrics, small_recipe, train_alone, train_stages

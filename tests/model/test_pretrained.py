@@ -11,7 +11,7 @@ import nextstate
 from nextstate.errors import UserError
 from nextstate.model import tensor_files
 from nextstate.model.loading import open_weights
-from nextstate.stages.convert import convert
+from nextstate.runs.convert import convert
 from tests import tiny
 
 CONFIG = tiny.CONFIG.model_copy(update={"num_experts": 16})

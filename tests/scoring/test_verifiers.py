@@ -1,7 +1,7 @@
 import pytest
 
+from nextstate.data.verifiers import verify
 from nextstate.errors import UserError
-from nextstate.scoring.verifiers import verify
 
 TRUTH = "[main 46ce51e] at 09:15:02 (1 file)"
 FIELDS = {"kind": "fields", "varying": [[6, 13, "hex"], [18, 26, "time"]]}

@@ -16,7 +16,7 @@ from nextstate.simulator.predictor import ContextFull
 from nextstate.simulator.simulator import Simulator
 from tests.chat_server import ChatServer
 from tests.scripted import Scripted
-from tests.simulator.serving.servers import example
+from tests.serving.servers import example
 
 PROJECT = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
 PLUGIN = PROJECT["entry-points"]["pytest11"]["nextstate"]

@@ -12,11 +12,12 @@ from nextstate.data.prepared import Prepared
 from nextstate.data.prompting import Prompting
 from nextstate.data.trajectory import read_trajectories, write_trajectories
 from nextstate.errors import UserError
-from nextstate.recipe import STAGES, load_recipe, shipped_names
+from nextstate.runs import ablation
+from nextstate.runs.plan import plan
+from nextstate.runs.recipe import load_recipe, shipped_names
 from nextstate.scoring.reward import Rewards, reward
 from nextstate.scoring.rubric import score
-from nextstate.stages import ablation
-from nextstate.stages.plan import plan
+from nextstate.settings import STAGES
 from tests.runs import metrics, small_settings
 
 SHORT = ["gspo.steps=1", "gspo.prompts=12", "eval.trajectories=3", "eval.sampled_trajectories=2", "eval.samples=1"]

@@ -17,8 +17,8 @@ from nextstate.engine.stage import NextToken
 from nextstate.engine.world import World
 from nextstate.errors import Interrupted, UserError
 from nextstate.model import tensor_files
-from nextstate.recipe import STAGES
-from nextstate.stages.pipeline import open_run
+from nextstate.runs.pipeline import open_run
+from nextstate.settings import STAGES
 from tests.ranks import on_ranks, processes
 from tests.runs import metrics, small_recipe, train_alone, train_stages
 

@@ -12,8 +12,8 @@ from nextstate.engine.update import run_update
 from nextstate.engine.world import World
 from nextstate.model.checkpoint import Progress
 from nextstate.model.loading import open_weights
+from nextstate.runs.pipeline import make_engine, make_stage
 from nextstate.stages.gspo.objective import GspoUpdate, Rollout, advantages
-from nextstate.stages.pipeline import make_engine, make_stage
 from nextstate.stages.settings import GspoSettings
 from tests import tiny
 from tests.runs import metrics, small_recipe, train_alone

@@ -7,9 +7,9 @@ from nextstate.data.settings import POOLS
 from nextstate.data.trajectory import Trajectory, read_trajectories
 from nextstate.engine.world import World
 from nextstate.errors import UserError
-from nextstate.recipe import load_recipe
+from nextstate.runs.pipeline import open_run
+from nextstate.runs.recipe import load_recipe
 from nextstate.stages.order import places, take
-from nextstate.stages.pipeline import open_run
 from tests.runs import small_recipe
 
 POOL = [Trajectory(id=str(n), domain="rare" if n < 10 else "common", turns=[]) for n in range(100)]

@@ -19,9 +19,9 @@ from nextstate.engine.world import World
 from nextstate.errors import UserError
 from nextstate.model.sampler import Request
 from nextstate.progress import notice
-from nextstate.recipe import Recipe
 from nextstate.scoring.reward import Rewarded, Rewards
 from nextstate.scoring.rubric import DIMENSIONS
+from nextstate.scoring.settings import JudgeSettings
 from nextstate.stages.gspo.objective import GspoUpdate, Rollout, advantages
 from nextstate.stages.gspo.prompts import Prompt, Prompts
 from nextstate.stages.gspo.references import References
@@ -39,12 +39,13 @@ class _Judged:
 
 
 class Gspo(Stage):
-    def __init__(self, recipe: Recipe, prompts: Prompts, folder: Path, world: World):
-        self.prompts, self.settings, self.world = prompts, recipe.gspo, world
+    def __init__(self, prompts: Prompts, judge: JudgeSettings, fingerprint: str, folder: Path, world: World):
+        """`fingerprint` names the settings of this stage and of those before it."""
+        self.prompts, self.settings, self.world = prompts, prompts.settings, world
         self._cache, self._open, self._warned = folder / "judged", ExitStack(), set[str]()
-        settings, stop_tokens = recipe.gspo, prompts.renderer.stop_tokens
-        self.judge = self._open.enter_context(recipe.judge.open(self._cache, world.size))
-        threads = ThreadPoolExecutor(recipe.judge.share(world.size), "reward")
+        settings, stop_tokens = prompts.settings, prompts.renderer.stop_tokens
+        self.judge = self._open.enter_context(judge.open(self._cache, world.size))
+        threads = ThreadPoolExecutor(judge.share(world.size), "reward")
         self._open.callback(threads.shutdown, wait=False, cancel_futures=True)
         self.rewards = Rewards(settings.reward, settings.rule_weight, self.judge, threads)
         self.rollouts: Rollouts = OwnRollouts(stop_tokens)
@@ -55,7 +56,7 @@ class Gspo(Stage):
             self.rollouts = self._open.enter_context(closing(served))
         self.references = None
         if settings.reward == "reference":
-            self.references = References(folder / f"references-{recipe.fingerprint('gspo')}", prompts)
+            self.references = References(folder / f"references-{fingerprint}", prompts)
 
     def begin(self, engine: Engine) -> None:
         if self.references:

@@ -14,10 +14,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
+from nextstate import printing
 from nextstate.atomic import write_json, write_text
 from nextstate.endpoint.reply import Usage
 from nextstate.errors import UserError
-from nextstate.evaluation import printing, tables
+from nextstate.printing import Cell, Row, Table
 from nextstate.stages.settings import TeacherSettings
 
 VERSION = 1
@@ -102,11 +103,11 @@ class LessonFiles:
             "errors": dict(errors.most_common(5)),
             "servers": {role: used.model_dump() for role, used in usage.items() if used != Usage()},
         }
-        printing.show(tables.retention(figures))
+        printing.show(_retention_table(figures))
         for line in (
             *(f"The teacher failed {count:,} times: {message}" for message, count in errors.most_common(5)),
             *(f"The judge failed {count:,} times: {message}" for message, count in unjudged.most_common(5)),
-            *(tables.requests(role, used) for role, used in figures["servers"].items()),
+            *(Usage.model_validate(used).describe(role) for role, used in figures["servers"].items()),
         ):
             printing.say(line)
         if not any(counts["kept"] for counts in fates.values()):
@@ -161,3 +162,19 @@ def _read(part: Path) -> Iterator[tuple[int, Lesson]]:
 def _retained(fates: Counter[str]) -> dict[str, Any]:
     dropped = {fate: count for fate, count in fates.most_common() if fate != "kept"}
     return {"turns": fates.total(), "kept": fates["kept"], "dropped": dropped}
+
+
+def _retention_table(figures: dict[str, Any]) -> Table:
+    """What rejection sampling kept of a teacher's answers."""
+    rows = []
+    for name, group in [*figures["domains"].items(), ("all", figures["overall"])]:
+        dropped = ", ".join(f"{count:,} {fate}" for fate, count in group["dropped"].items())
+        share = group["kept"] / group["turns"]
+        rows.append(
+            Row(name, [Cell(f"{group['turns']:,}"), Cell(f"{group['kept']:,}", f"{share:.0%}", share), Cell(dropped)])
+        )
+    title = (
+        f"Best of {figures['rollouts']} answers from {figures['teacher']}, "
+        f"kept if {figures['judge']} gave it {figures['threshold']:g} or more"
+    )
+    return Table(title, ["turns", "kept", "dropped"], rows)

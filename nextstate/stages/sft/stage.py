@@ -66,7 +66,7 @@ class TaughtSft(Sft):
     """The targets are a teacher's kept answers, whole: its reasoning led to its observation. History stays real."""
 
     def __init__(self, teaching: Teaching, renderer: Renderer, world: World):
-        super().__init__(teaching.pool, renderer, teaching.recipe.sft, teaching.recipe.seed)
+        super().__init__(teaching.pool, renderer, teaching.sft, teaching.seed)
         self._teaching, files = teaching, teaching.files
         # A checkpoint's position is a place among the answers that were kept then.
         self._settled = world.once(lambda: files.retention.exists() and bool(checkpoints(files.folder.parent)))

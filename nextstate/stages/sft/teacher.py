@@ -23,13 +23,14 @@ from nextstate.engine.loop import resumable
 from nextstate.engine.world import World
 from nextstate.hashing import digest
 from nextstate.progress import Advance
-from nextstate.recipe import Recipe
 from nextstate.scoring.judge import Case, Judge
 from nextstate.scoring.rubric import Marks, overall
+from nextstate.scoring.settings import JudgeSettings
 from nextstate.simulator.chat import Answer
 from nextstate.simulator.local import LocalWorldModel, answer_queries
 from nextstate.simulator.world_model import Query
 from nextstate.stages.order import places
+from nextstate.stages.settings import SftSettings
 from nextstate.stages.sft.lessons import JUDGE_FAILED, TEACHER_FAILED, Best, Lesson, LessonFiles
 
 _TRAJECTORIES_A_PART = 128
@@ -37,11 +38,15 @@ _Ask = Callable[[Sequence[Query]], Iterator[tuple[int, Answer]]]
 
 
 class Teaching:
-    def __init__(self, recipe: Recipe, data: Prepared, stage_folder: Path):
-        self.recipe, self.settings, self.pool = recipe, recipe.sft.teacher, data.pool("sft")
+    def __init__(
+        self, sft: SftSettings, judge: JudgeSettings, seed: int, student: str, data: Prepared, stage_folder: Path
+    ):
+        """`student` is the fingerprint of the model that SFT starts from."""
+        self.sft, self.judge, self.seed, self._student = sft, judge, seed, student
+        self.settings, self.pool = sft.teacher, data.pool("sft")
         self.files, self._data = LessonFiles(stage_folder / "teacher"), data.fingerprint
         # More trajectories than SFT has steps for would be paid for and never seen.
-        self.count = min(len(self.pool), self.settings.trajectories or recipe.sft.steps * recipe.sft.batch_trajectories)
+        self.count = min(len(self.pool), self.settings.trajectories or self.sft.steps * self.sft.batch_trajectories)
 
     def run(self, world: World, student: tuple[Engine, Renderer] | None = None) -> None:
         """Ask whatever is not on disk yet, and report what is kept. `student` is needed if it is its own teacher."""
@@ -50,13 +55,13 @@ class Teaching:
         # A server's limits are best kept by one rank. Models in this process share the turns.
         ranks = 1 if settings.url else world.size
         with ExitStack() as stack:
-            judge = stack.enter_context(self.recipe.judge.open(files.verdicts, ranks))
+            judge = stack.enter_context(self.judge.open(files.verdicts, ranks))
             ask = self._teacher(stack, usage, student)
             usage["judge"] = judge.usage
             advance = stack.enter_context(world.progress("sft: asking the teacher", self.count))
             stop_if_warned = stack.enter_context(resumable(world, "sft: the teacher's answers"))
             for part, start in enumerate(range(0, self.count, _TRAJECTORIES_A_PART)):
-                chosen = places(len(self.pool), self.recipe.seed, start, min(_TRAJECTORIES_A_PART, self.count - start))
+                chosen = places(len(self.pool), self.seed, start, min(_TRAJECTORIES_A_PART, self.count - start))
                 known = world.once(partial(files.finished, part))
                 if missing := [place for place in chosen if place not in known]:
                     work = partial(self._lessons, ask, judge, advance)
@@ -75,13 +80,12 @@ class Teaching:
 
     def _identity(self) -> str:
         """Of all that the stored answers depend on. The threshold is applied as they are read."""
-        recipe = self.recipe
         asked = self.settings.model_dump(exclude={"url", "concurrency", "timeout", "threshold", "trajectories"})
-        student = recipe.fingerprint("cpt") if self.settings.is_student else recipe.seed
-        return str(digest(self._data, student, asked, recipe.sft.reasoning, recipe.judge.model))
+        student = self._student if self.settings.is_student else self.seed
+        return str(digest(self._data, student, asked, self.sft.reasoning, self.judge.model))
 
     def _teacher(self, stack: ExitStack, usage: dict[str, Usage], student: tuple[Engine, Renderer] | None) -> _Ask:
-        settings, reasoning = self.settings, self.recipe.sft.reasoning
+        settings, reasoning = self.settings, self.sft.reasoning
         sampling = settings.temperature, settings.max_new_tokens
         if student:
             engine, renderer = student
@@ -110,7 +114,7 @@ class Teaching:
         trajectories, rollouts = [self.pool[place] for place in chosen], self.settings.rollouts
         turns = [self._turns(trajectory) for trajectory in trajectories]
         queries = [
-            Query(trajectory, turn, digest(self.recipe.seed, trajectory.id, turn, rollout))
+            Query(trajectory, turn, digest(self.seed, trajectory.id, turn, rollout))
             for trajectory, asked in zip(trajectories, turns, strict=True)
             for turn in asked
             for rollout in range(rollouts)
@@ -132,7 +136,7 @@ class Teaching:
         ]
 
     def _turns(self, trajectory: Trajectory) -> list[int]:
-        count, chance = len(trajectory.turns), random.Random(digest(self.recipe.seed, trajectory.id))
+        count, chance = len(trajectory.turns), random.Random(digest(self.seed, trajectory.id))
         return sorted(chance.sample(range(count), min(count, self.settings.turns or count)))
 
     def _candidate(self, turn: int, answer: Answer) -> Best:
@@ -140,7 +144,7 @@ class Teaching:
             return Best(turn=turn, fault=TEACHER_FAILED, error=answer.error)
         if answer.observation is None:
             return Best(turn=turn, fault="cut off" if answer.truncated else "no tagged observation")
-        if not self.recipe.sft.reasoning:
+        if not self.sft.reasoning:
             return Best(turn=turn, observation=answer.observation)
         # A model with no reasoning mode, or one that hides it, reasons in the text before the tags.
         reasoning = answer.reasoning.strip() or answer.raw.partition(OBSERVATION)[0].rpartition(END_THINK)[2].strip()

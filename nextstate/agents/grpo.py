@@ -1,0 +1,151 @@
+"""TRL's GRPO on whole episodes. It is given rollouts through `rollout_func`, and no private method is touched."""
+
+import logging
+import os
+from collections import Counter, deque
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from random import Random
+from typing import Any
+
+import huggingface_hub
+from transformers import PrinterCallback, TrainerCallback, TrainingArguments
+
+from nextstate.agents.arena import Arena, tally
+from nextstate.agents.muon import Muon
+from nextstate.agents.policy import Policy
+from nextstate.agents.settings import AgentSettings
+from nextstate.agents.tasks import Task
+from nextstate.engine.metrics import MetricsLog
+from nextstate.engine.settings import LoggingSettings
+from nextstate.errors import UserError, import_extra
+from nextstate.progress import Advance, progress
+
+SMALL_PARAMETERS = 20_000_000
+_PATIENCE = 3
+# transformers has renamed this argument.
+_RECOMPUTE = (
+    "activation_checkpointing" if hasattr(TrainingArguments, "activation_checkpointing") else "gradient_checkpointing"
+)
+
+
+def is_small(policy: Policy) -> bool:
+    return bool(policy.model.num_parameters() <= SMALL_PARAMETERS)
+
+
+def train(policy: Policy, arena: Arena, tasks: Sequence[Task], settings: AgentSettings, folder: Path) -> None:
+    """Writes `metrics.jsonl` and `checkpoints/` in `folder`, and resumes from those."""
+    os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
+    huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True  # TRL would report the run to the hub
+    trl, datasets = import_extra("trl", "agent"), import_extra("datasets", "agent")
+    logging.getLogger(trl.GRPOTrainer.__module__).addFilter(_is_news)
+    small, cuda, episodes = is_small(policy), policy.model.device.type == "cuda", settings.prompts * settings.group
+    at_once = episodes if small else 1
+    config = trl.GRPOConfig(
+        output_dir=str(folder / "checkpoints"),
+        seed=settings.seed,
+        lr_scheduler_type="warmup_stable_decay",
+        lr_scheduler_kwargs={"num_decay_steps": settings.steps // 3},
+        max_steps=settings.steps,
+        num_generations=settings.group,
+        per_device_train_batch_size=at_once,
+        gradient_accumulation_steps=episodes // at_once,
+        learning_rate=settings.learning_rate or (1e-3 if small else 2e-6),
+        beta=settings.kl,
+        router_aux_loss_coef=0.0,
+        shuffle_dataset=False,
+        disable_dropout=True,
+        **{_RECOMPUTE: not small},
+        bf16=cuda,
+        use_cpu=not cuda,
+        save_steps=settings.checkpoint_every,
+        save_total_limit=1,
+        logging_steps=1,
+        disable_tqdm=True,
+        report_to="none",
+    )
+    if config.world_size > 1 or config.n_gpu > 1:
+        raise UserError("train-agent runs in one process on one device; choose it with CUDA_VISIBLE_DEVICES")
+    # A checkpoint's state is written last, so one that a kill cut short has none.
+    saved = [file.parent for file in folder.glob("checkpoints/*/trainer_state.json") if file.stat().st_size]
+    done, checkpoint = max(((int(path.name.split("-")[-1]), str(path)) for path in saved), default=(0, None))
+    with (
+        closing(MetricsLog(folder, done, LoggingSettings())) as log,
+        progress("agent", settings.steps, done) as advance,
+    ):
+        rollouts = _Rollouts(policy, arena, tasks, settings, log, advance)
+        trainer = trl.GRPOTrainer(
+            policy.model,
+            reward_funcs=_solved,
+            args=config,
+            train_dataset=datasets.Dataset.from_dict({"prompt": _order(len(tasks), settings)}),
+            processing_class=policy.renderer.tokenizer,
+            rollout_func=rollouts.play,
+            callbacks=[rollouts],
+            optimizers=(Muon(policy.model, config.learning_rate, momentum=0.8) if small else None, None),
+        )
+        trainer.remove_callback(PrinterCallback)
+        trainer.train(resume_from_checkpoint=checkpoint)
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """TRL prints the whole text of a failed episode. We count those."""
+    return "All reward functions returned None" not in record.getMessage()
+
+
+def _order(count: int, settings: AgentSettings) -> list[str]:
+    """TRL's prompts are the tasks' numbers: every task once, then again in another order."""
+    random, needed, order = Random(settings.seed), settings.steps * settings.prompts, list[int]()
+    while len(order) < needed:
+        order += random.sample(range(count), count)
+    return list(map(str, order[:needed]))
+
+
+def _solved(solved: list[float | None], **_: Any) -> list[float | None]:
+    """TRL leaves an episode without a reward out of its group's mean, and gives it no advantage."""
+    return solved
+
+
+class _Rollouts(TrainerCallback):
+    def __init__(
+        self,
+        policy: Policy,
+        arena: Arena,
+        tasks: Sequence[Task],
+        settings: AgentSettings,
+        log: MetricsLog,
+        advance: Advance,
+    ):
+        self._policy, self._arena, self._tasks, self._settings = policy, arena, tasks, settings
+        self._log, self._advance = log, advance
+        self._recent: deque[Counter[str]] = deque(maxlen=_PATIENCE)
+
+    def play(self, prompts: list[str], trainer: Any) -> dict[str, Any]:
+        """`prompts` repeats each task for its group."""
+        settings = self._settings
+        assert len(prompts) == settings.prompts * settings.group
+        tasks = [self._tasks[int(number)] for number in prompts]
+        rollouts = self._arena.play(self._policy, tasks, f"train {settings.seed} {trainer.state.global_step}")
+        self._recent.append(tally(rollouts))
+        if sum(counts["failed"] == counts["episodes"] for counts in self._recent) == _PATIENCE:
+            raise UserError(f"every episode of {_PATIENCE} updates in a row failed: {rollouts[0].failure}")
+        # An episode may fail before the agent writes, and TRL needs a row for each.
+        tokens = [each.transcript.tokens or [0, 0] for each in rollouts]
+        # With a prompt of one token, TRL pads nothing on the left, where it would shift positions and recurrent states.
+        return {
+            "prompt_ids": [row[:1] for row in tokens],
+            "completion_ids": [row[1:] for row in tokens],
+            "env_mask": [each.transcript.own[1:] or [0] for each in rollouts],
+            "logprobs": None,
+            "solved": [each.reward for each in rollouts],
+        }
+
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        if "loss" in logs:  # the last call only sums up the run
+            counts = self._recent[-1]
+            figures = {key: logs[key] for key in ("loss", "grad_norm", "entropy", "reward", "learning_rate")}
+            figures["action_tokens"] = logs["completions/mean_length"]
+            known = {key: float("nan") if value is None else value for key, value in figures.items()}
+            self._log.write(state.global_step, {**known, **counts})
+            self._advance(status=f"solved {counts['solved']}/{counts['episodes']}, failed {counts['failed']}")

@@ -1,0 +1,59 @@
+"""The agent: a causal language model of transformers, which is what TRL trains."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
+
+from nextstate.agents.transcript import AgentRenderer
+from nextstate.atomic import atomic_path
+from nextstate.data.tokenizer import load_tokenizer
+from nextstate.errors import UserError
+from nextstate.model.loading import default_device, locate
+
+
+class Policy:
+    def __init__(self, model: Any, tokenizer: PreTrainedTokenizerFast):
+        self.model, self.renderer = model.to(default_device()), AgentRenderer(tokenizer)
+        self.context: int = getattr(model.config.get_text_config(), "max_position_embeddings", 1 << 20)
+        # A checkpoint's own top-k or penalties would sample from another policy than the one that is trained.
+        stops = sorted(self.renderer.stop_tokens)
+        model.generation_config = GenerationConfig(do_sample=True, top_k=0, eos_token_id=stops, pad_token_id=stops[0])
+
+    @classmethod
+    def load(cls, source: str | Path) -> Self:
+        """From a model folder, a hub id or a run folder. Weights are fp32, or small updates would round away."""
+        folder = locate(source)
+        if not (folder / "config.json").exists():
+            raise UserError(f"{source} is an adapter; merge it first with: nextstate convert {source} merged/")
+        try:
+            loaded: Any = AutoModelForCausalLM.from_pretrained(
+                folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+            )
+        except (OSError, ValueError, RuntimeError) as error:
+            raise UserError(f"cannot load {source} as an agent: {str(error).splitlines()[0]}") from error
+        model, report = loaded
+        if report["missing_keys"]:
+            raise UserError(f"{source} has no tensor {min(report['missing_keys'])}; is the checkpoint complete?")
+        return cls(model, load_tokenizer(folder))
+
+    def save(self, folder: Path) -> None:
+        with atomic_path(folder) as scratch:
+            self.model.save_pretrained(scratch)
+            self.renderer.tokenizer.save_pretrained(scratch)
+
+    @torch.no_grad()
+    def reply(self, prompts: Sequence[list[int]], max_tokens: int) -> list[list[int]]:
+        """Samples at temperature 1. Each reply ends with a stop token, unless `max_tokens` came first."""
+        width, device, stops = max(map(len, prompts)), self.model.device, self.renderer.stop_tokens
+        tokens = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
+        mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
+        training = self.model.training
+        self.model.eval()
+        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+            written = self.model.generate(tokens, attention_mask=mask, max_new_tokens=max_tokens, use_cache=True)
+        self.model.train(training)
+        rows = written[:, width:].tolist()
+        return [row[: next((place + 1 for place, token in enumerate(row) if token in stops), None)] for row in rows]

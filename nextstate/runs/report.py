@@ -1,0 +1,141 @@
+"""The end of `nextstate run`: every stage on the test pool, beside the baselines, as tables and a report."""
+
+import gc
+import json
+import random
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from nextstate import printing
+from nextstate.atomic import write_json
+from nextstate.data.pools import evenly
+from nextstate.data.prepared import Prepared
+from nextstate.data.trajectory import Trajectory
+from nextstate.errors import UserError
+from nextstate.evaluation import curves, examples, tables
+from nextstate.evaluation.baselines import NearestTurn, RepeatLast
+from nextstate.evaluation.journal import Journaled, folder_stamp
+from nextstate.evaluation.page import write_page
+from nextstate.evaluation.results import Result, every_turn, predict_and_judge
+from nextstate.evaluation.settings import EvalSettings
+from nextstate.evaluation.summary import Figures, paired, summarise
+from nextstate.evaluation.training_turns import TrainingTurns, read_training_turns
+from nextstate.scoring.judge import OfflineJudge
+from nextstate.settings import STAGES
+from nextstate.simulator.world_model import WorldModel
+
+VERSION = 1
+_CANDIDATES = 2000
+_EXAMPLES = 10
+_EXAMPLES_PRINTED = 5
+
+
+def load_local(folder: Path) -> WorldModel:
+    from nextstate.simulator.local import LocalWorldModel  # a finished evaluation needs no torch
+
+    gc.collect()  # the model before this one refers to itself, and holds its memory until now
+    return LocalWorldModel(folder)
+
+
+def evaluate_run(
+    run: Path, settings: EvalSettings, seed: int, load: Callable[[Path], WorldModel] = load_local
+) -> Figures:
+    """Write `report.json` and `report.html`, print the tables, and return what `report.json` holds."""
+    journals, judge = run / "evaluation", OfflineJudge()
+    models: dict[str, Journaled] = {
+        stage: Journaled(stage, partial(load, folder), folder_stamp(folder), journals / f"{stage}.jsonl")
+        for stage in STAGES
+        if (folder := run / stage / "model").is_dir()
+    }
+    if not models:
+        raise UserError(f"{run} has no finished stage to evaluate; train one first")
+    prepared = Prepared(run / "data")
+    held_out = held_out_sample(prepared.pool("test"), max(settings.trajectories, settings.sampled_trajectories), seed)
+    queries = every_turn(held_out[: settings.trajectories], seed)
+    results = {
+        stage: predict_and_judge(model, queries, judge, max_new_tokens=settings.max_new_tokens)
+        for stage, model in models.items()
+    }
+    training = read_training_turns(prepared)
+    nearest = Journaled(
+        NearestTurn.name, partial(NearestTurn, training), prepared.fingerprint, journals / "nearest.jsonl"
+    )
+    last = list(models)[-1]
+    report = {
+        "version": VERSION,
+        "seed": seed,
+        "judge": judge.name,
+        "trajectories": len(held_out[: settings.trajectories]),
+        "final": last,
+        "stages": {stage: summarise(rows) for stage, rows in results.items()},
+        "baselines": {
+            baseline.name: summarise(predict_and_judge(baseline, queries, judge))
+            for baseline in (RepeatLast(), nearest)
+        },
+        "sampled": _sampled_gain(models, held_out[: settings.sampled_trajectories], settings, seed),
+        "teacher": json.loads(file.read_bytes()) if (file := run / "sft/teacher/retention.json").exists() else None,
+        "examples": _unseen_examples(results[last], training),
+        "misses": examples.misses(results[last]),
+    }
+    write_json(run / "report.json", report)
+    charts = {stage: curves.charts(curves.read_metrics(run / stage / "metrics.jsonl")) for stage in models}
+    write_page(run / "report.html", "run.html", name=run.resolve().name, report=report, charts=charts)
+    _print(report, run)
+    return report
+
+
+def held_out_sample(pool: Sequence[Trajectory], count: int, seed: int) -> list[Trajectory]:
+    """Drawn at random, with as many of each domain as it has to give, since the score is a mean of domains."""
+    draws = random.Random(seed)
+    places: dict[int, None] = {}
+    while len(places) < min(max(count, _CANDIDATES), len(pool)):
+        places[draws.randrange(len(pool))] = None
+    return evenly((pool[place] for place in places), lambda _: 1)[:count]
+
+
+def _sampled_gain(
+    models: dict[str, Journaled], trajectories: list[Trajectory], settings: EvalSettings, seed: int
+) -> Figures | None:
+    """GSPO optimises the reward of samples, which greedy decoding may not show."""
+    if "gspo" not in models or len(models) < 2 or not trajectories:
+        return None
+    stages = list(models)[-2:]
+    queries = every_turn(trajectories, seed, settings.samples)
+    before, after = (
+        predict_and_judge(models[stage], queries, OfflineJudge(), 1.0, settings.max_new_tokens) for stage in stages
+    )
+    earlier = {"reward": [result.reward for result in before], "exact": [float(result.exact) for result in before]}
+    sizes = {"trajectories": len(trajectories), "samples": settings.samples}
+    return {"before": stages[0], "after": stages[1], **sizes, **paired(after, earlier)}
+
+
+def _unseen_examples(results: list[Result], training: TrainingTurns) -> Figures:
+    seen = {turn.action for turn in training.turns}
+    unseen = [result for result in results if result.turn.action not in seen]
+    searched = "the training pools" if training.complete else f"a sample of {len(training.turns):,} training turns"
+    return {
+        "title": f"Actions that occur nowhere in {searched}" if unseen else "Held-out turns (no action is new)",
+        "unseen_rows": len(unseen),
+        "unseen_exact": sum(result.exact for result in unseen) / len(unseen) if unseen else None,
+        "turns": examples.draw(unseen or results, _EXAMPLES),
+    }
+
+
+def _print(report: Figures, run: Path) -> None:
+    shown, final = report["examples"], report["stages"][report["final"]]
+    examples.show_examples(f"{shown['title']}, predicted by {report['final']}", shown["turns"][:_EXAMPLES_PRINTED])
+    printing.show(tables.headline(report["stages"], report["baselines"]))
+    printing.say(
+        f"Greedy, on {final['rows']:,} turns of {report['trajectories']:,} held-out trajectories, with 95% intervals. "
+        f"The score is the {report['judge']}'s, from 0 to 100."
+    )
+    if len(final["domains"]) > 1:
+        for title, measure in (("Score by domain", "score"), ("Exact match by domain", "exact")):
+            printing.show(tables.across(title, "domains", measure, report["stages"], report["baselines"]))
+    if final["untagged"]:
+        printing.say(tables.mishaps(final))
+    if sampled := report["sampled"]:
+        title = f"Sampled at temperature 1: {sampled['rows']:,} held-out answers each, with the same seeds"
+        printing.show(tables.gain(title, sampled, sampled["before"], sampled["after"]))
+    printing.say(f"\nReport: {run / 'report.html'}")

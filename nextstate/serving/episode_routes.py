@@ -1,0 +1,81 @@
+"""The routes under /v1/episodes: `Episode`'s methods over HTTP."""
+
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from pydantic import Field
+
+from nextstate.serving.bodies import read_body
+from nextstate.serving.episodes import EpisodeOptions, Episodes
+from nextstate.serving.refusal import Refusal
+from nextstate.settings import Settings
+
+
+class _Step(Settings):
+    action: str
+    instruction: str = ""
+
+
+class _Reset(Settings):
+    seed: int | None = None
+
+
+class _Rewind(Settings):
+    steps: int = Field(1, ge=0)
+
+
+def episode_routes(episodes: Episodes) -> APIRouter:
+    router = APIRouter(prefix="/v1/episodes")
+
+    def describe(name: str) -> dict[str, Any]:
+        """Only what the agent may see."""
+        episode = episodes.get(name)
+        start = episode.trajectory.model_dump(include={"domain", "initial_state", "action_space", "tools"})
+        return {"id": name, **start, "seed": episode.seed, "turns": len(episode.turns)}
+
+    @router.post("", status_code=201)
+    async def create(request: Request) -> dict[str, Any]:
+        return describe(episodes.open(await read_body(request, EpisodeOptions)))
+
+    @router.get("/{name}")
+    async def trajectory(name: str) -> Response:
+        found = episodes.get(name).trajectory
+        found.id = name
+        return Response(found.to_line(), media_type="application/json")
+
+    @router.post("/{name}/step")
+    async def step(name: str, request: Request) -> dict[str, Any]:
+        body = await read_body(request, _Step)
+        async with episodes.use(name) as episode:
+            await episode.astep(body.action, body.instruction)
+            turn = episode.turns[-1].model_dump(include={"observation", "reasoning", "instruction"})
+            return turn | {"turns": len(episode.turns), "forgotten": episode.forgotten}
+
+    @router.post("/{name}/fork", status_code=201)
+    async def fork(name: str, request: Request) -> dict[str, Any]:
+        await read_body(request, Settings)
+        async with episodes.use(name) as episode:
+            return describe(episodes.add(episode.fork()))
+
+    @router.post("/{name}/rewind")
+    async def rewind(name: str, request: Request) -> dict[str, Any]:
+        body = await read_body(request, _Rewind)
+        async with episodes.use(name) as episode:
+            try:
+                episode.rewind(body.steps)
+            except ValueError as error:
+                raise Refusal(400, "invalid_request", str(error)) from None
+            return describe(name)
+
+    @router.post("/{name}/reset")
+    async def reset(name: str, request: Request) -> dict[str, Any]:
+        body = await read_body(request, _Reset)
+        async with episodes.use(name) as episode:
+            episode.reset(episode.seed if body.seed is None else body.seed)
+            return describe(name)
+
+    @router.delete("/{name}", status_code=204)
+    async def delete(name: str) -> None:
+        episodes.delete(name)
+
+    return router

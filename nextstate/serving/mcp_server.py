@@ -1,0 +1,64 @@
+"""An MCP server whose tools are an episode's, and whose results the model predicts."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from importlib.metadata import version
+from typing import Any
+
+from mcp import MCPError, types
+from mcp.server import Server, ServerRequestContext
+from mcp.server.stdio import stdio_server
+
+from nextstate.envs.calls import tool_action
+from nextstate.errors import UserError
+from nextstate.serving.refusal import Refusal
+from nextstate.serving.tool_errors import reads_as_error
+from nextstate.simulator.episode import Episode
+
+UseEpisode = Callable[[ServerRequestContext], AbstractAsyncContextManager[Episode]]
+"""Lends the episode that a request belongs to, to one request at a time."""
+
+
+def mcp_server(use_episode: UseEpisode) -> Server:
+    @asynccontextmanager
+    async def using(context: ServerRequestContext) -> AsyncIterator[tuple[Episode, list[dict[str, Any]]]]:
+        try:
+            async with use_episode(context) as episode:
+                yield episode, episode.trajectory.tools
+        except (UserError, Refusal) as error:
+            # As a result, the simulator's own failure would pass for the tool's.
+            raise MCPError(types.INTERNAL_ERROR, f"nextstate: {error}") from None
+
+    async def list_tools(context: ServerRequestContext, _: Any) -> types.ListToolsResult:
+        async with using(context) as (_, tools):
+            return types.ListToolsResult(tools=[_offer(tool) for tool in tools])
+
+    async def call_tool(context: ServerRequestContext, call: types.CallToolRequestParams) -> types.CallToolResult:
+        async with using(context) as (episode, tools):
+            if any(tool["name"] == call.name for tool in tools):
+                text = await episode.astep(tool_action(call.name, **call.arguments or {}))
+            else:
+                text = f"Error: unknown tool {call.name}"
+        return types.CallToolResult(content=[types.TextContent(text=text)], is_error=reads_as_error(text))
+
+    return Server("nextstate", version=version("nextstate"), on_list_tools=list_tools, on_call_tool=call_tool)
+
+
+async def serve_stdio(episode: Episode) -> None:
+    """Until the client closes standard input."""
+    lock = asyncio.Lock()
+
+    @asynccontextmanager
+    async def use_episode(_: ServerRequestContext) -> AsyncIterator[Episode]:
+        async with lock:
+            yield episode
+
+    server = mcp_server(use_episode)
+    async with stdio_server() as (incoming, outgoing):
+        await server.run(incoming, outgoing, server.create_initialization_options())
+
+
+def _offer(tool: dict[str, Any]) -> types.Tool:
+    schema = tool.get("parameters", {}) | {"type": "object"}
+    return types.Tool(name=tool["name"], description=tool.get("description"), input_schema=schema)

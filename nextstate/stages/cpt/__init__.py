@@ -1,1 +1,0 @@
-"""Continued pre-training: next-token loss on observations and documents."""

@@ -1,0 +1,50 @@
+"""An LLM that writes JSON of a given shape: new starts, and the facts of a fictional world."""
+
+import json
+import re
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import jinja2
+from pydantic import BaseModel, ValidationError
+
+from nextstate.data.markup import END_THINK
+from nextstate.endpoint.reply import RequestFailed
+from nextstate.endpoint.settings import SEEDS
+from nextstate.envs.real import EnvironmentFailed
+from nextstate.errors import describe_invalid
+
+if TYPE_CHECKING:
+    from nextstate.endpoint.client import Endpoint
+
+Shape = TypeVar("Shape", bound=BaseModel)
+_TRIES = 3
+_PROMPTS = jinja2.Environment(
+    loader=jinja2.PackageLoader("nextstate.synthesis", "prompts"), undefined=jinja2.StrictUndefined, trim_blocks=True
+)
+
+
+class WritingFailed(EnvironmentFailed):
+    """No try gave JSON of the shape asked for."""
+
+
+def prompt(name: str, /, **values: Any) -> str:
+    return _PROMPTS.get_template(f"{name}.jinja").render(values).strip()
+
+
+def write(endpoint: "Endpoint", request: str, shape: type[Shape], seed: int) -> Shape:
+    """Not every server can hold a reply to a schema, so only the last try asks for that."""
+    schema, faults = shape.model_json_schema(), []
+    messages = [{"role": "user", "content": prompt("json", request=request, schema=json.dumps(schema))}]
+    held = {"type": "json_schema", "json_schema": {"name": shape.__name__, "schema": schema}}
+    for number in range(_TRIES):
+        try:
+            reply = endpoint.ask(
+                messages, seed=(seed * _TRIES + number) % SEEDS, response_format=held if number == _TRIES - 1 else None
+            )
+            found = re.search(r"\{.*\}", reply.content.rpartition(END_THINK)[2], re.DOTALL)
+            return shape.model_validate_json(found[0] if found else "")
+        except RequestFailed as error:
+            faults.append(str(error))
+        except ValidationError as error:
+            faults.append("cut off" if reply.truncated else describe_invalid(error))
+    raise WritingFailed(f"the writer gave nothing usable in {_TRIES} tries ({'; '.join(dict.fromkeys(faults))})")

@@ -1,0 +1,155 @@
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import nextstate
+from nextstate.agents.arena import Arena, tally
+from nextstate.agents.grpo import train
+from nextstate.agents.policy import Policy
+from nextstate.agents.settings import FRESH, AgentSettings
+from nextstate.agents.tasks import Check, Task
+from nextstate.agents.transfer import starting_agent, train_agent
+from nextstate.cli.main import app
+from nextstate.data.trajectory import read_trajectories
+from nextstate.envs.policy import WORDS
+from nextstate.errors import UserError
+from tests.agents.shell import answer, shell_simulator
+from tests.runs import metrics
+
+MANUAL = (Path(__file__).parents[2] / "docs" / "agents.md").read_text()
+GONE = Check(action="cat oak.txt", contains="No such file")
+TASKS = [
+    Task(goal="Delete oak.txt", setup=[f"echo {word} > oak.txt"], checks=[GONE], turns=2, solution=["rm oak.txt"])
+    for word in WORDS[:200]
+]
+SMALL = AgentSettings(steps=4, prompts=2, max_action_tokens=8, checkpoint_every=2)
+
+pytestmark = pytest.mark.usefixtures("terminal")
+
+
+@pytest.fixture(scope="module")
+def drilled(tmp_path_factory):
+    return starting_agent(FRESH, TASKS, AgentSettings(drill_steps=60), tmp_path_factory.mktemp("agent") / "start")
+
+
+def test_an_agent_trained_in_the_simulator_does_better_in_the_real_terminal(drilled, tmp_path):
+    (tmp_path / "tasks.jsonl").write_text("\n".join(task.model_dump_json() for task in TASKS))
+    settings = SMALL.model_copy(update={"steps": 12, "learning_rate": 3e-3, "test_tasks": 24})
+    simulator, out = shell_simulator(), tmp_path / "run"
+    report = train_agent(simulator, str(drilled), tmp_path / "tasks.jsonl", settings, out)
+    assert report["gain"]["interval"][0] > 0
+    assert report["gain"]["success"] == pytest.approx(report["after"]["success"] - report["before"]["success"])
+    assert (report["training"]["episodes"], report["training"]["solutions_accepted"]) == (12 * 16, 50)
+    assert (report["training"]["idle_tried"], report["training"]["idle_accepted"]) == (50, 0)
+    tested = list(read_trajectories(out / "after.jsonl"))
+    assert not any(each.simulated for each in tested)
+    assert {each.id for each in tested} <= {task.id for task in TASKS if task.held_out}
+
+    asked = len(simulator.predictor.questions)
+    assert train_agent(simulator, str(drilled), tmp_path / "tasks.jsonl", settings, out) == report
+    assert {len(each.trajectory.turns) for each in simulator.predictor.questions[asked:]} == {1, 2, 3}  # probes
+    with pytest.raises(UserError, match="trained_in was 'scripted', not 'real'"):
+        train_agent(None, str(drilled), tmp_path / "tasks.jsonl", settings, out)
+
+
+def test_transcripts_are_the_chat_template_with_only_the_agents_tokens_marked(drilled):
+    policy, simulator = Policy.load(drilled), shell_simulator()
+    rollouts = Arena(simulator, 0, 8).play(policy, TASKS[:1] * 16, "a")
+    assert sum(len(each.trajectory.turns) == 1 for each in simulator.predictor.questions) == 1
+    rollout = next(each for each in rollouts if len(each.trajectory.turns) == 4 and not each.cut_off)
+    tokens, own = rollout.transcript.tokens, rollout.transcript.own
+    first, second = rollout.trajectory.turns[1:3]
+    typed = [json.loads(turn.action)[0]["keystrokes"].strip() + "<|end|>" for turn in (first, second)]
+    assert policy.renderer.decode([token for token, mine in zip(tokens, own, strict=True) if mine]) == "".join(typed)
+    chat = f"<|user|>Delete oak.txt<|assistant|>{typed[0]}<|user|>{first.observation}<|assistant|>{typed[1]}"
+    assert policy.renderer.decode(tokens).endswith(chat)
+    assert policy.renderer.observation("<|end|>").count(policy.renderer.tokenizer.eos_token_id) == 0
+
+
+def test_a_reply_that_is_cut_off_is_not_run(drilled):
+    policy = Policy.load(drilled)
+    for limit, policy.context in [(1, 1000), (8, 10)]:
+        rollouts = Arena(shell_simulator(), 0, limit).play(policy, TASKS[:4], "a")
+        assert tally(rollouts)["cut_off"] == 4
+        assert all(turn.tags != ["agent"] for each in rollouts for turn in each.trajectory.turns)
+
+
+def test_failed_simulations_are_counted_and_teach_nothing(drilled, tmp_path):
+    """Every episode that the simulator finishes is solved, so only a failure scored as 0 could give a gradient."""
+    flawed = shell_simulator(lambda history: None if '"ls' in history.turns[-1].action else "No such file")
+    train(Policy.load(drilled), Arena(flawed, 0, 8), TASKS, SMALL.model_copy(update={"steps": 1}), tmp_path)
+    (step,) = metrics(tmp_path, "")
+    assert 0 < step["failed"] == step["episodes"] - step["solved"] < step["episodes"]
+    assert (step["reward"], step["grad_norm"]) == (1, 0)
+    assert step["action_tokens"] <= 2 * 8
+
+    with pytest.raises(UserError, match=r"every episode of 3 updates.*no observation"):
+        train(Policy.load(drilled), Arena(shell_simulator(lambda _: None)), TASKS, SMALL, tmp_path / "dead")
+
+
+def test_resumed_equals_unbroken(drilled, tmp_path):
+    def stopping(history):
+        if len(metrics(tmp_path / "b", "")) == 3:
+            raise InterruptedError
+        return answer(history)
+
+    unbroken, resumed = Policy.load(drilled), Policy.load(drilled)
+    train(unbroken, Arena(shell_simulator(), 0, 8), TASKS, SMALL, tmp_path / "a")
+    with pytest.raises(InterruptedError):
+        train(Policy.load(drilled), Arena(shell_simulator(stopping), 0, 8), TASKS, SMALL, tmp_path / "b")
+    simulator = shell_simulator()
+    train(resumed, Arena(simulator, 0, 8), TASKS, SMALL, tmp_path / "b")
+    assert sum(len(each.trajectory.turns) == 1 for each in simulator.predictor.questions) == 2 * SMALL.prompts
+    assert metrics(tmp_path / "a", "") == metrics(tmp_path / "b", "")
+    torch.testing.assert_close(resumed.model.state_dict(), unbroken.model.state_dict())
+
+
+def blocks(language):
+    return re.findall(rf"```{language}\n(.*?)```", MANUAL, re.DOTALL)
+
+
+@pytest.mark.parametrize("line", "".join(blocks("bash")).splitlines())
+def test_the_manuals_commands(line, base_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(base_run / "sft" / "model", "runs/quickstart")
+    Path("tasks.jsonl").write_text(blocks("json")[0])
+    brief = "steps=1 prompts=1 group=2 drill_steps=1 test_tasks=2 max_action_tokens=4 max_new_tokens=12"
+    words = shlex.split(line)[1:] + [f"--set={each}" for each in brief.split()]
+    result = CliRunner().invoke(app, words, catch_exceptions=False)
+    assert "real gain" in result.output
+    out = Path(words[words.index("--out") + 1])
+    report = json.loads((out / "report.json").read_text())
+    assert (report["trained_in"], report["training"]["episodes"]) == (words[1], 2)
+    assert ("after_simulated" in report) == (words[1] != "real")
+    assert Policy.load(out).model.config.model_type.startswith("qwen" if "--agent" in words else "llama")
+
+
+def test_the_manuals_python_and_settings(monkeypatch):
+    monkeypatch.setattr(nextstate, "Simulator", lambda _, simulator=shell_simulator(): simulator)  # noqa: B008
+    names = {}
+    exec(blocks("python")[0], names)
+    assert (names["terminated"], names["reward"]) == (True, 0)
+    assert all(f"`{key}`" in MANUAL for key in AgentSettings.model_fields.keys() - {"version"})
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--set", "step=3"], "step: unknown key. The keys are"),
+        (["--set", "faults=2"], "faults: Input should be less"),
+        (["--agent", "nothing"], "nothing is not a model folder"),
+        (["--tasks", "tasks.jsonl"], "no task to test on"),
+        (["--out", "."], "holds other files"),
+    ],
+)
+def test_mistakes_are_explained(words, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("tasks.jsonl").write_text(blocks("json")[0].splitlines()[0])
+    with pytest.raises(UserError, match=message):
+        CliRunner().invoke(app, ["train-agent", "real", "--out", "run", *words], catch_exceptions=False)
