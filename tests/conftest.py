@@ -28,6 +28,8 @@ def shared_data():
     """The folder that holds `samples/`, `corpora/` and `reference/`: real data that the project does not ship."""
     if "NEXTSTATE_TEST_DATA" not in os.environ:
         _unavailable("NEXTSTATE_TEST_DATA is not set")
+    if os.environ["NEXTSTATE_TEST_DATA"] == "none":
+        pytest.skip("NEXTSTATE_TEST_DATA=none: this machine has no real data")
     return Path(os.environ["NEXTSTATE_TEST_DATA"])
 
 
