@@ -18,13 +18,13 @@ from random import Random
 
 import numpy as np
 
+from nextstate.data.actions import plain
 from nextstate.data.importers.sources import resolve
 from nextstate.data.trajectory import Trajectory, Turn, read_trajectories, write_trajectories
 from nextstate.envs.episode import record_episode
 from nextstate.envs.jobs import EPISODES_PER_SEED
 from nextstate.envs.policy import WORDS
 from nextstate.envs.terminal.environment import Terminal
-from nextstate.evaluation.actions import plain
 from nextstate.progress import progress
 from nextstate.simulator.critic import Critic
 from nextstate.simulator.simulator import Simulator

@@ -12,8 +12,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from nextstate.atomic import write_json
+from nextstate.data.actions import kind_of
 from nextstate.data.trajectory import read_trajectories
-from nextstate.evaluation.actions import kind_of
 from nextstate.evaluation.baselines import NearestTurn
 from nextstate.evaluation.results import every_turn, predict_and_judge
 from nextstate.evaluation.summary import figures

@@ -24,8 +24,9 @@ from transformers.utils.logging import disable_progress_bar
 from nextstate.agents.policy import Policy
 from nextstate.agents.transcript import Transcript
 from nextstate.atomic import write_json
+from nextstate.data.actions import ActionError, tool_action
 from nextstate.data.tokenizer import load_tokenizer
-from nextstate.envs.calls import ActionError, parse_tool, tool_action
+from nextstate.envs.calls import parse_tool
 from nextstate.envs.search.environment import PYTHON_DOCS
 from nextstate.envs.search.index import Index
 from nextstate.envs.search.tools import TOOLS, Pages, SearchTools, WebExtractor, WebSearch

@@ -112,7 +112,7 @@ def _review(reviewer: "Critic", episodes: Sequence["Trajectory"], label: str) ->
 
 def _summarise(steps: list[tuple[str, "Review"]], shown: int) -> None:
     from nextstate.cli.critic_prompt import figures
-    from nextstate.evaluation.actions import plain
+    from nextstate.data.actions import plain
     from nextstate.printing import say
 
     flagged = sorted((step for step in steps if step[1].flagged), key=lambda step: -(step[1].score or 0))

@@ -6,10 +6,8 @@ A turn is dropped only where the turns around it still follow from each other. O
 
 import re
 from collections import Counter
-from typing import Any
 
-from pydantic_core import from_json
-
+from nextstate.data.actions import canonical, parse_json
 from nextstate.data.loss_mask import ERROR
 from nextstate.data.trajectory import Trajectory, Turn
 
@@ -36,7 +34,12 @@ _OPENS_AS_CALL = re.compile(r"\s*(\[\s*)?\{\s*[\"']")
 
 
 def clean(trajectory: Trajectory, dropped: Counter[str]) -> str | None:
-    """Remove turns in place, counting them in `dropped`. Returns why the rest should go too, or None."""
+    """Remove turns in place, counting them in `dropped`. Returns why the rest should go too, or None.
+
+    The actions that stay are put in their canonical form.
+    """
+    for turn in (*trajectory.demonstrations, *trajectory.turns):
+        turn.action = canonical(turn.action)
     gui = trajectory.domain in _GUI
     if gui and any(_crashed(turn) for turn in trajectory.turns):
         return BROKEN
@@ -76,18 +79,11 @@ def _useless(turn: Turn, previous: Turn | None, screen: str | None, domain: str)
     return GARBAGE if repeats or _malformed(turn.action) else None
 
 
-def _parsed(action: str) -> Any:
-    try:
-        return from_json(action)
-    except ValueError:
-        return None
-
-
 def _malformed(action: str) -> bool:
     """A call that no environment could have run. Importers keep arguments that are not JSON as text."""
     if not _OPENS_AS_CALL.match(action):
         return False
-    call = _parsed(action)
+    call = parse_json(action)
     arguments = call.get("arguments") if isinstance(call, dict) else None
     return call is None or (isinstance(arguments, str) and arguments.lstrip().startswith("{"))
 
@@ -95,7 +91,7 @@ def _malformed(action: str) -> bool:
 def _calls_undeclared(trajectory: Trajectory) -> bool:
     """A log that declares no tool at all cannot be checked."""
     declared = [tool.get("name") for tool in trajectory.tools]
-    calls = (_parsed(turn.action) for turn in trajectory.turns if declared and not _deliberate(turn))
+    calls = (parse_json(turn.action) for turn in trajectory.turns if declared and not _deliberate(turn))
     return any(isinstance(call, dict) and "name" in call and call["name"] not in declared for call in calls)
 
 

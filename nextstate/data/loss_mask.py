@@ -13,8 +13,7 @@ import re
 from hashlib import blake2b
 from typing import Any, NamedTuple
 
-from pydantic_core import from_json
-
+from nextstate.data.actions import parse_json, typed_text
 from nextstate.data.trajectory import Trajectory, Turn
 
 KEPT = {
@@ -63,15 +62,9 @@ def _values(value: Any) -> list[str]:
 
 def content(turn: Turn) -> tuple[str, str, bool]:
     """The action and the observation without their framing, and whether the observation echoed keystrokes."""
-    try:
-        call = from_json(turn.action) if turn.action.startswith(("[", "{")) else None
-    except ValueError:  # a shell command may open with a bracket, too
-        call = None
-    if call is None:
-        return turn.action, turn.observation, False
-    if not (isinstance(call, list) and call and all(isinstance(keys, dict) and "keystrokes" in keys for keys in call)):
-        return " ".join(_values(call)), turn.observation, False
-    typed = "".join([str(keys["keystrokes"]) for keys in call])
+    if (typed := typed_text(turn.action)) is None:
+        call = parse_json(turn.action)
+        return turn.action if call is None else " ".join(_values(call)), turn.observation, False
     output = turn.observation
     for line in typed.split("\n"):
         output = output.replace(line + "\n", "", 1) if line else output

@@ -1,7 +1,6 @@
 """How a trained model expects to be prompted. Stored in its folder as `nextstate.json`."""
 
 import json
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,13 +9,13 @@ from typing import Any, Literal, Self
 from pydantic import Field, ValidationError, field_validator
 
 from nextstate.atomic import write_json
+from nextstate.data.actions import last_duration
 from nextstate.data.system_prompt import Template, is_file
 from nextstate.data.trajectory import Trajectory
 from nextstate.errors import UserError, describe_invalid
 from nextstate.settings import Settings
 
 FILE = "nextstate.json"
-_DURATION = re.compile(r'\[\{"keystrokes": .*"duration": (\d+(?:\.\d+)?)\}\]')
 
 
 class Start(Settings):
@@ -33,11 +32,8 @@ def common_starts(trajectories: Iterable[Trajectory]) -> dict[str, Start]:
     """For each domain, what most of its trajectories agree on. No single episode's text goes out with a model."""
     by_domain = defaultdict(list)
     for trajectory in trajectories:
-        duration = _DURATION.fullmatch(trajectory.turns[0].action)
         start = trajectory.model_dump(include=set(Start.model_fields))
-        by_domain[trajectory.domain].append(
-            start | {"keystroke_seconds": json.loads(duration[1]) if duration else None}
-        )
+        by_domain[trajectory.domain].append(start | {"keystroke_seconds": last_duration(trajectory.turns[0].action)})
     starts = {}
     for domain, seen in sorted(by_domain.items(), key=lambda item: -len(item[1])):
         commonest = {

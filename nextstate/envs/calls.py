@@ -1,4 +1,4 @@
-"""The two ways to write an action as a call: `{"name": ..., "arguments": ...}` for tools, `click("3")` for screens."""
+"""How an environment declares and carries out calls: tools as pydantic models, and `click("3")` as functions."""
 
 import ast
 import inspect
@@ -8,18 +8,8 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, validate_call
 
+from nextstate.data.actions import ActionError, parse_tool_call
 from nextstate.errors import describe_invalid
-
-TOOL_ACTION_SPACE = 'One tool call as JSON: {"name": TOOL, "arguments": {...}}.'
-
-
-class ActionError(Exception):
-    """An action that cannot be carried out. The message becomes the observation."""
-
-
-class ToolCall(BaseModel):
-    name: str
-    arguments: dict[str, Any] = {}
 
 
 class Tool(BaseModel):
@@ -29,17 +19,6 @@ class Tool(BaseModel):
 
 
 AnyTool = TypeVar("AnyTool", bound=Tool)
-
-
-def tool_action(tool: str, /, **arguments: Any) -> str:
-    return json.dumps({"name": tool, "arguments": arguments}, ensure_ascii=False)
-
-
-def parse_tool_call(action: str) -> ToolCall:
-    try:
-        return ToolCall.model_validate_json(action)
-    except ValidationError as error:
-        raise ActionError(f"not a tool call: {describe_invalid(error)}") from None
 
 
 def parse_tool(action: str, tools: Mapping[str, type[AnyTool]]) -> AnyTool:

@@ -13,7 +13,7 @@ from functools import cached_property
 
 import numpy as np
 
-from nextstate.evaluation.actions import plain
+from nextstate.data.actions import plain
 from nextstate.evaluation.training_turns import TrainingTurn, TrainingTurns, screen
 from nextstate.simulator.chat import Answer
 from nextstate.simulator.world_model import Query

@@ -7,7 +7,7 @@ from itertools import chain, zip_longest
 from rich import box
 from rich.text import Text
 
-from nextstate.evaluation.actions import kind_of, plain
+from nextstate.data.actions import kind_of, plain
 from nextstate.evaluation.differences import Marked, mark, shorten
 from nextstate.evaluation.results import Result
 from nextstate.evaluation.summary import Figures, grouped

@@ -6,8 +6,8 @@ from typing import Any
 import jinja2
 
 from nextstate.atomic import write_text
+from nextstate.data.actions import plain
 from nextstate.evaluation import curves, tables
-from nextstate.evaluation.actions import plain
 from nextstate.evaluation.differences import mark
 
 

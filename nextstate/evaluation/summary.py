@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from nextstate.evaluation.actions import kind_of
+from nextstate.data.actions import kind_of
 from nextstate.evaluation.results import Result
 from nextstate.scoring.intervals import estimate
 from nextstate.scoring.rubric import DIMENSIONS

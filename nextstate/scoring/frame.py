@@ -1,8 +1,9 @@
 """The frame of an observation: the echo of what was typed and an unchanged prompt, which cost nothing to predict."""
 
-import json
 import re
 from dataclasses import dataclass
+
+from nextstate.data.actions import typed_lines
 
 _PROMPT = re.compile(r"([$#]|>>>)\s*$")
 
@@ -11,16 +12,6 @@ _PROMPT = re.compile(r"([$#]|>>>)\s*$")
 class Parts:
     frame: list[str]
     body: list[str]
-
-
-def typed_lines(action: str) -> list[str]:
-    """The lines that a terminal would echo: those of the keystrokes, or of a bare command."""
-    if action.startswith("["):
-        try:
-            action = "".join(keys["keystrokes"] for keys in json.loads(action))
-        except (ValueError, TypeError, KeyError, RecursionError):
-            return []
-    return [line.strip() for line in action.split("\n") if line.strip()]
 
 
 class Frame:

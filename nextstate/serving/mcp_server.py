@@ -10,7 +10,7 @@ from mcp import MCPError, types
 from mcp.server import Server, ServerRequestContext
 from mcp.server.stdio import stdio_server
 
-from nextstate.envs.calls import tool_action
+from nextstate.data.actions import tool_action
 from nextstate.errors import UserError
 from nextstate.serving.refusal import Refusal
 from nextstate.serving.tool_errors import reads_as_error

@@ -9,11 +9,11 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from nextstate.data.actions import TOOL_ACTION_SPACE, ActionError, parse_tool_call
 from nextstate.data.importers import containers, sources
 from nextstate.data.importers.episode import tool_schemas
 from nextstate.data.importers.records import BadRecord, dig
 from nextstate.data.trajectory import Trajectory, Turn
-from nextstate.envs.calls import TOOL_ACTION_SPACE, ActionError, parse_tool_call
 from nextstate.errors import UserError, describe_invalid
 from nextstate.serving.episodes import EpisodeOptions
 from nextstate.serving.tool_errors import reads_as_error

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from nextstate.atomic import atomic_path
+from nextstate.data.actions import ActionError, ToolCall, parse_tool_call
 from nextstate.data.trajectory import Trajectory, Turn, open_bytes
 from nextstate.envs.briefing import GIVEN, NO_OUTPUT, opening_for_agent, prompt
-from nextstate.envs.calls import ActionError, ToolCall, parse_tool_call
 from nextstate.errors import UserError
 from nextstate.progress import progress
 

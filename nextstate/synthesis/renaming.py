@@ -7,9 +7,9 @@ import re
 from collections.abc import Sequence
 from random import Random
 
+from nextstate.data.actions import plain
 from nextstate.data.trajectory import Trajectory, Turn
 from nextstate.envs.policy import WORDS
-from nextstate.evaluation.actions import plain
 
 # Text is often JSON, where `\nword` is a new line and a word.
 _TOKEN = re.compile(r"(?:(?<=\\[nt])|(?<![\w\\]))\w+")

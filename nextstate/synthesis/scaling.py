@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import BaseModel, StringConstraints
 
+from nextstate.data.actions import plain
 from nextstate.data.trajectory import Trajectory, Turn
 from nextstate.envs.briefing import GIVEN
 from nextstate.envs.policy import phrase
 from nextstate.envs.real import clip
-from nextstate.evaluation.actions import plain
 from nextstate.synthesis.renaming import Renamer
 from nextstate.synthesis.writer import prompt, write
 

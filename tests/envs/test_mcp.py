@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from nextstate.envs.calls import tool_action
+from nextstate.data.actions import tool_action
 from nextstate.envs.mcp.config import read_servers
 from nextstate.envs.mcp.explorer import WORK
 from nextstate.envs.real import EnvironmentFailed

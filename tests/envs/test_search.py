@@ -1,6 +1,6 @@
 import pytest
 
-from nextstate.envs.calls import tool_action
+from nextstate.data.actions import tool_action
 from nextstate.envs.search.documents import read_sections
 from nextstate.envs.search.environment import PYTHON_DOCS
 from nextstate.errors import UserError

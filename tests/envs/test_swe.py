@@ -3,7 +3,7 @@ from random import Random
 
 import pytest
 
-from nextstate.envs.calls import tool_action
+from nextstate.data.actions import tool_action
 from nextstate.envs.swe.project import generate_project
 from nextstate.errors import UserError
 

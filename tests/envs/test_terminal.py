@@ -3,10 +3,10 @@ from random import Random
 
 import pytest
 
+from nextstate.data.actions import command_action, keys_action
 from nextstate.envs.episode import record_episode
 from nextstate.envs.policy import scripted
 from nextstate.envs.real import MAX_OBSERVATION
-from nextstate.envs.terminal.keystrokes import command_action, keys_action
 from nextstate.envs.terminal.wide_explorer import SCENES
 
 

@@ -1,10 +1,9 @@
 import numpy as np
 import pytest
 
+from nextstate.data.actions import command_action, keys_action, kind_of
 from nextstate.data.trajectory import Trajectory, Turn
-from nextstate.envs.terminal.keystrokes import command_action, keys_action
 from nextstate.evaluation import training_turns
-from nextstate.evaluation.actions import kind_of
 from nextstate.evaluation.baselines import NearestTurn, RepeatLast
 from nextstate.evaluation.differences import mark
 from nextstate.scoring.intervals import estimate, over_seeds

@@ -2,9 +2,9 @@ from itertools import islice
 
 import pytest
 
+from nextstate.data.actions import command_action
 from nextstate.data.importers import sources
 from nextstate.data.trajectory import Trajectory, Turn
-from nextstate.envs.terminal.keystrokes import command_action
 from nextstate.scoring.judge import Case, OfflineJudge
 from nextstate.scoring.reward import reward
 from nextstate.scoring.rubric import DIMENSIONS, overall, score

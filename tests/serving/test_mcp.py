@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from mcp import Client, MCPError, StdioServerParameters
 
+from nextstate.data.actions import tool_action
 from nextstate.data.trajectory import Trajectory, Turn, write_trajectories
-from nextstate.envs.calls import tool_action
 from nextstate.envs.registry import make_environment
 from nextstate.errors import UserError
 from nextstate.serving.episodes import EpisodeOptions

@@ -6,10 +6,10 @@ from itertools import islice
 
 import pytest
 
+from nextstate.data.actions import tool_action
 from nextstate.data.preparation.run import prepare
 from nextstate.data.settings import POOLS, DataSettings
 from nextstate.data.trajectory import Trajectory, Turn, read_trajectories, write_trajectories
-from nextstate.envs.calls import tool_action
 from nextstate.envs.registry import make_environment
 from nextstate.errors import UserError
 from nextstate.evaluation.inputs import read_inputs

@@ -6,7 +6,7 @@ from itertools import count
 
 import pytest
 
-from nextstate.envs.calls import tool_action
+from nextstate.data.actions import tool_action
 from nextstate.errors import UserError
 from nextstate.simulator.simulator import Simulator
 from nextstate.synthesis.worlds.marking import mark

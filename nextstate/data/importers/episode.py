@@ -1,6 +1,5 @@
 """The episode that an importer builds: pairing calls with results, and inferring the domain."""
 
-import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -8,7 +7,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
-from nextstate.data.importers.records import BadRecord, decoded, dig, first, text_of, to_json
+from nextstate.data.actions import call_action
+from nextstate.data.importers.records import BadRecord, decoded, dig, first, text_of
 
 UNANSWERED = "actions with no observation"
 ORPHANED = "observations with no action"
@@ -40,7 +40,7 @@ def tool_call(name: Any, arguments: Any, id: Any = None) -> Call:
     if not isinstance(name, str) or not name:
         raise BadRecord("a tool call has no name")
     arguments = decoded(arguments) if arguments else {}
-    return Call(to_json({"name": name, "arguments": arguments}), name, text_of(id))
+    return Call(call_action(name, arguments), name, text_of(id))
 
 
 def tool_result(content: Any, name: Any = None, id: Any = None) -> CallResult:
@@ -64,11 +64,6 @@ def tool_schemas(declared: Any) -> list[dict[str, Any]]:
             }
             schemas.append({key: value for key, value in schema.items() if value is not None})
     return schemas
-
-
-def keystrokes(keys: list[tuple[str, Any]]) -> str:
-    """A terminal action, from what was typed and the seconds waited after each part."""
-    return json.dumps([{"keystrokes": text, "duration": duration} for text, duration in keys], ensure_ascii=False)
 
 
 def match(calls: list[Call], results: list[CallResult], dropped: Counter[str]) -> list[tuple[Call, CallResult]]:

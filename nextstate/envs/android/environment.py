@@ -9,9 +9,10 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from nextstate.data.actions import ActionError
 from nextstate.envs.android.explorer import explore_app
 from nextstate.envs.android.hierarchy import render_hierarchy
-from nextstate.envs.calls import ActionError, call_function, describe_functions
+from nextstate.envs.calls import call_function, describe_functions
 from nextstate.envs.environment import Opening
 from nextstate.envs.policy import Moves
 from nextstate.envs.programs import require, version

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import FilePath
 
-from nextstate.envs.calls import TOOL_ACTION_SPACE, ActionError, parse_tool_call
+from nextstate.data.actions import TOOL_ACTION_SPACE, ActionError, parse_tool_call
 from nextstate.envs.environment import Opening
 from nextstate.envs.mcp.config import read_servers, reference_servers
 from nextstate.envs.mcp.explorer import WORK, reference_moves

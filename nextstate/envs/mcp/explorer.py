@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from random import Random
 from typing import Any
 
-from nextstate.envs.calls import tool_action
+from nextstate.data.actions import tool_action
 from nextstate.envs.policy import WORDS, Move, phrase
 from nextstate.envs.sandbox import HOME
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from pydantic import DirectoryPath
 
-from nextstate.envs.calls import TOOL_ACTION_SPACE, tool_schemas
+from nextstate.data.actions import TOOL_ACTION_SPACE
+from nextstate.envs.calls import tool_schemas
 from nextstate.envs.environment import Opening
 from nextstate.envs.policy import Moves
 from nextstate.envs.real import EnvironmentOptions, RealEnvironment

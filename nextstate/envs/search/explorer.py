@@ -3,7 +3,7 @@
 import re
 from random import Random
 
-from nextstate.envs.calls import tool_action
+from nextstate.data.actions import tool_action
 from nextstate.envs.policy import WORDS, Move, Moves
 
 

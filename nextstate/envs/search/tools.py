@@ -6,7 +6,8 @@ from typing import Literal, Protocol
 
 from pydantic import Field
 
-from nextstate.envs.calls import ActionError, Tool, parse_tool
+from nextstate.data.actions import ActionError
+from nextstate.envs.calls import Tool, parse_tool
 from nextstate.envs.real import clip
 
 PAGE_CHARACTERS = 1500

@@ -11,7 +11,8 @@ from typing import Any
 
 from pydantic import DirectoryPath
 
-from nextstate.envs.calls import TOOL_ACTION_SPACE, ActionError, parse_tool, tool_schemas
+from nextstate.data.actions import TOOL_ACTION_SPACE, ActionError
+from nextstate.envs.calls import parse_tool, tool_schemas
 from nextstate.envs.environment import Opening
 from nextstate.envs.policy import Moves
 from nextstate.envs.programs import SYSTEM_PATH, SYSTEM_PYTHON, require, require_module, version

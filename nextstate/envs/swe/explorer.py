@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from random import Random
 
-from nextstate.envs.calls import tool_action
+from nextstate.data.actions import tool_action
 from nextstate.envs.policy import WORDS, Move, Moves, phrase, scripted
 from nextstate.envs.swe.project import Project
 

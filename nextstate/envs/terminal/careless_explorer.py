@@ -6,10 +6,10 @@ be there, and no line to be written twice. An agent that is still learning finds
 
 from random import Random
 
+from nextstate.data.actions import command_action
 from nextstate.envs.policy import WORDS, Move, Moves, phrase
 from nextstate.envs.sandbox import FILE_FAULTS
 from nextstate.envs.terminal.explorer import EXTENSIONS, TYPOS
-from nextstate.envs.terminal.keystrokes import command_action
 
 _CHANGES = {
     "echo {text} > {file}": 3,

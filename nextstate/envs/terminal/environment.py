@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from pydantic import Field, ValidationError
 
+from nextstate.data.actions import Keystrokes, command_action, looks_like_keystrokes, parse_keystrokes
 from nextstate.envs.environment import Opening
 from nextstate.envs.policy import Moves
 from nextstate.envs.programs import require, version
@@ -14,7 +15,6 @@ from nextstate.envs.real import EnvironmentOptions, RealEnvironment, clip
 from nextstate.envs.sandbox import FILE_FAULTS, HOME, check_sandbox, fault_script
 from nextstate.envs.terminal.careless_explorer import explore_carelessly
 from nextstate.envs.terminal.explorer import explore
-from nextstate.envs.terminal.keystrokes import KEY_NAME, Keystrokes, command_action, parse_keystrokes
 from nextstate.envs.terminal.tmux import Tmux
 from nextstate.envs.terminal.wide_explorer import WIDE_PROGRAMS, explore_widely
 from nextstate.errors import describe_invalid
@@ -22,6 +22,11 @@ from nextstate.errors import describe_invalid
 MAX_WAIT_SECONDS = 60
 LINE_SECONDS = 0.1
 _OPENING = Opening(f"Empty folder {HOME}, prompt ~$", "Keystrokes for bash.")
+_KEY_NAME = re.compile(
+    r"([CMS]-)*(Enter|Escape|Tab|BTab|Space|BSpace|Up|Down|Left|Right|Home|End|PageUp|PageDown|PPage|NPage|DC|IC"
+    r"|F[1-9]|F1[0-2])|([CM]-)+[a-zA-Z0-9\\\[\]_@^.<>]"
+)
+"""Keystrokes that are exactly one of tmux's key names press that key. All others are typed as they stand."""
 _ECHO_OR_PROMPT = re.compile(r"\A.*(\n> .*)*\n?|([~/][^\n$]*\$|>>>)\Z")
 
 
@@ -72,7 +77,7 @@ class Terminal(RealEnvironment):
         return observation
 
     def _enter(self, tmux: Tmux, keys: Keystrokes, seconds: float) -> None:
-        if KEY_NAME.fullmatch(keys.keystrokes):
+        if _KEY_NAME.fullmatch(keys.keystrokes):
             tmux.press(keys.keystrokes)
         elif keys.keystrokes:
             *lines, last = re.findall(r"[^\n]*\n|[^\n]+", keys.keystrokes)
@@ -88,7 +93,7 @@ class Terminal(RealEnvironment):
         tmux.wait(seconds)
 
     def expand(self, text: str) -> str:
-        return text if re.match(r"\s*\[\s*\{", text) else command_action(text)
+        return text if looks_like_keystrokes(text) else command_action(text)
 
     def output(self, observation: str) -> str:
         return _ECHO_OR_PROMPT.sub("", observation)

@@ -6,9 +6,9 @@ The shipped corpus is this explorer's output. Any change to what it draws means 
 from collections.abc import Callable
 from random import Random
 
+from nextstate.data.actions import command_action
 from nextstate.envs.environment import Opening
 from nextstate.envs.policy import WORDS, Move, Moves
-from nextstate.envs.terminal.keystrokes import command_action
 
 EXTENSIONS = ["txt", "md", "log", "csv", "cfg", "dat"]
 TYPOS = ["cta", "caat", "lss", "ehco", "gerp", "haed", "tial", "touhc", "mkdri", "rmm"]

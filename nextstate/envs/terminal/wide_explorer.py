@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterator
 from random import Random
 
+from nextstate.data.actions import command_action, keys_action
 from nextstate.envs.environment import Opening
 from nextstate.envs.policy import WORDS, Move, Moves, phrase, scripted
-from nextstate.envs.terminal.keystrokes import command_action, keys_action
 
 WIDE_PROGRAMS = {"git": "git", "python3": "python3", "less": "less", "nano": "nano"}
 

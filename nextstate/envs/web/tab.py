@@ -7,7 +7,8 @@ from urllib.parse import urljoin, urlsplit
 
 from playwright.sync_api import Browser, Dialog, Error, Locator, Request, Route
 
-from nextstate.envs.calls import ActionError, call_function
+from nextstate.data.actions import ActionError
+from nextstate.envs.calls import call_function
 from nextstate.envs.real import EnvironmentFailed
 from nextstate.envs.web.tree import Tree
 

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from random import Random
 
+from nextstate.data.actions import ActionError
 from nextstate.data.prompting import Start
 from nextstate.data.trajectory import Turn
-from nextstate.envs.calls import ActionError, parse_tool
+from nextstate.envs.calls import parse_tool
 from nextstate.envs.search.tools import TOOLS, DictMemory, Hit, SearchTools, WebSearch
 from nextstate.simulator.chat import Answer
 from nextstate.simulator.predictor import Answered, Question

@@ -5,8 +5,9 @@ from pathlib import Path
 from random import Random
 from typing import TYPE_CHECKING, Any
 
+from nextstate.data.actions import TOOL_ACTION_SPACE, tool_action
 from nextstate.data.trajectory import Trajectory
-from nextstate.envs.calls import TOOL_ACTION_SPACE, tool_action, tool_schemas
+from nextstate.envs.calls import tool_schemas
 from nextstate.envs.search.tools import TOOLS
 from nextstate.errors import UserError
 from nextstate.hashing import hex_digest

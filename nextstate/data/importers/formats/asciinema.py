@@ -4,7 +4,8 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from nextstate.data.importers.episode import UNANSWERED, LoggedEpisode, keystrokes
+from nextstate.data.actions import timed_keys_action
+from nextstate.data.importers.episode import UNANSWERED, LoggedEpisode
 from nextstate.data.importers.format import Context, LogFormat
 from nextstate.data.importers.records import BadRecord, NotALog, dig, text_of
 
@@ -78,7 +79,9 @@ def _action(turn: _Turn) -> str:
     waits = [max(round(end - time, 1), 0.1) for (_, time), end in zip(parts, ends, strict=True)]
     # Only the wait after Enter or the last key is the terminal's. The others are the typist's.
     waited = [key.endswith("\n") or index == len(parts) - 1 for index, (key, _) in enumerate(parts)]
-    return keystrokes([(key, wait if kept else 0.1) for (key, _), wait, kept in zip(parts, waits, waited, strict=True)])
+    return timed_keys_action(
+        [(key, wait if kept else 0.1) for (key, _), wait, kept in zip(parts, waits, waited, strict=True)]
+    )
 
 
 def _split_turns(events: list[Any], relative: bool) -> list[_Turn]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from nextstate.data.actions import timed_keys_action
 from nextstate.data.importers.episode import (
     HARNESS,
     ORPHANED,
@@ -11,7 +12,6 @@ from nextstate.data.importers.episode import (
     Call,
     CallResult,
     LoggedEpisode,
-    keystrokes,
     tool_call,
     tool_result,
     tool_schemas,
@@ -32,7 +32,7 @@ def _screen(reply: str) -> str:
 
 
 def _typed(commands: list[dict[str, Any]]) -> str:
-    return keystrokes([(need(command, "keystrokes", str), command.get("duration", 1.0)) for command in commands])
+    return timed_keys_action([(need(command, "keystrokes", str), command.get("duration", 1.0)) for command in commands])
 
 
 def _add_terminus_step(episode: LoggedEpisode, step: dict[str, Any], results: list[CallResult]) -> None:
@@ -57,7 +57,7 @@ def _add_terminus_step(episode: LoggedEpisode, step: dict[str, Any], results: li
     if results[0].text.startswith("Previous response had parsing errors"):
         episode.dropped[HARNESS] += 1
     elif commands or (waited and _SCREEN_HEADING.search(results[0].text)):
-        episode.add(_typed(commands) if commands else keystrokes([("", 0.0)]), screens[0].text)
+        episode.add(_typed(commands) if commands else timed_keys_action([("", 0.0)]), screens[0].text)
     else:
         episode.dropped[HARNESS if step.get("tool_calls") else ORPHANED] += 1
 
