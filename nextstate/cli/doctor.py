@@ -23,9 +23,8 @@ def doctor(
     """Check each kernel's outputs and gradients against its reference, on this device."""
     import torch
 
-    from nextstate.kernels.check_cases import CASES
-    from nextstate.kernels.checks import TOLERANCES
-    from nextstate.kernels.paths import Path, kernel_paths
+    from nextstate.kernels.checks import CASES, TOLERANCES
+    from nextstate.kernels.paths import KernelPath, kernel_paths
 
     chosen = _find_device(device)
     out = Console(markup=False, highlight=False)
@@ -39,7 +38,7 @@ def doctor(
         for kernel in CASES:
             for label, dtype in dtypes.items():
                 error, failure = _check(kernel, chosen, dtype)
-                path = kernel_paths(chosen, dtype).get(kernel, Path.TORCH)
+                path = kernel_paths(chosen, dtype).get(kernel, KernelPath.TORCH)
                 table.add_row(kernel, label, path, error, f"{TOLERANCES[dtype]:.0e}", "FAILED" if failure else "ok")
                 if failure:
                     failures.append(f"{kernel} in {label} ({path}): {failure}")
@@ -73,8 +72,7 @@ def _describe(device: "torch.device") -> str:
 
 def _check(kernel: str, device: "torch.device", dtype: "torch.dtype") -> tuple[str, str]:
     """The worst error, and what went wrong if anything did."""
-    from nextstate.kernels.check_cases import CASES
-    from nextstate.kernels.checks import TOLERANCES, measure_errors
+    from nextstate.kernels.checks import CASES, TOLERANCES, measure_errors
 
     try:
         error, name = max(

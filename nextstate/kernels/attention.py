@@ -1,26 +1,38 @@
 """Causal softmax attention over a forest: a token attends to its ancestors, and to its own segment up to itself.
 
-At inference, the keys and values of each root's past follow the forest's own T rows, root after root.
+It runs as a few rounds of variable-length attention, merged by their log-sum-exp. The first round is causal, inside
+each segment. A segment's ancestors are then split by the binary digits of their number: with 13 = 8 + 4 + 1 ancestors,
+it attends to the first 8 in one round, the next 4 in another and the last in a third. Segments that attend to the same
+block of ancestors form one group, which reads the block once. So a trunk of 100 turns takes 8 rounds, no score is
+computed twice or masked away, and no branch holds a copy of its ancestors.
+
+At inference, the cached keys and values of each root follow the forest's own T rows, root after root.
 """
 
+from collections import defaultdict
 from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nextstate.kernels.attention_blocked import BlockedAttention
-from nextstate.kernels.attention_cpu import PaddedFlash
-from nextstate.kernels.attention_flash import FlashAttn, TorchFlash
-from nextstate.kernels.attention_rounds import VariableLength, attention_in_rounds
-from nextstate.kernels.paths import Path, path_for
-from nextstate.kernels.segments import Segments
+from nextstate.kernels.attention_varlen import (
+    BlockedAttention,
+    FlashAttn,
+    Groups,
+    PaddedFlash,
+    TorchFlash,
+    VariableLength,
+)
+from nextstate.kernels.paths import KernelPath, path_for
+from nextstate.kernels.segments import Segments, spans
 
-_KERNELS: dict[Path, type[VariableLength]] = {
-    Path.FLASH_ATTN: FlashAttn,
-    Path.TORCH_FLASH: TorchFlash,
-    Path.PADDED_FLASH: PaddedFlash,
-    Path.BLOCKED: BlockedAttention,
+_KERNELS: dict[KernelPath, type[VariableLength]] = {
+    KernelPath.FLASH_ATTN: FlashAttn,
+    KernelPath.TORCH_FLASH: TorchFlash,
+    KernelPath.PADDED_FLASH: PaddedFlash,
+    KernelPath.BLOCKED: BlockedAttention,
 }
 
 
@@ -41,3 +53,71 @@ def forest_attention_reference(q: Tensor, k: Tensor, v: Tensor, segments: Segmen
             torch.einsum("hqk,khd->qhd", scores.masked_fill(future, -torch.inf).softmax(-1), v[seen].float())
         )
     return torch.cat(outputs).to(q.dtype)
+
+
+class _Round(NamedTuple):
+    kernel: VariableLength
+    queries: Tensor
+    keys: Tensor
+
+
+def attention_in_rounds(q: Tensor, k: Tensor, v: Tensor, segments: Segments, kernel: type[VariableLength]) -> Tensor:
+    return _MergedAttention.apply(q, k, v, *segments.plan(_plan_rounds, kernel, q.device))
+
+
+def _plan_rounds(
+    segments: Segments, kernel: type[VariableLength], device: torch.device
+) -> tuple[VariableLength, list[_Round]]:
+    """Return the kernel of the causal round, and the rounds that attend to ancestors."""
+    # The past of each root counts as one more segment, above that root.
+    starts = [*segments.starts, *accumulate(segments.past, initial=segments.tokens)]
+    lengths = [*segments.lengths, *segments.past]
+    blocks: dict[int, dict[tuple[int, ...], list[int]]] = defaultdict(lambda: defaultdict(list))
+    for path, tree in zip(segments.paths, segments.trees, strict=True):
+        ancestors = [len(segments) + tree, *path[:-1]] if segments.past[tree] else path[:-1]
+        while ancestors:
+            size = len(ancestors) & -len(ancestors)
+            blocks[size][tuple(ancestors[-size:])].append(path[-1])
+            ancestors = ancestors[:-size]
+
+    def gather(groups: Any) -> tuple[list[int], Tensor]:
+        members = [segment for group in groups for segment in group]
+        rows = spans([starts[segment] for segment in members], [lengths[segment] for segment in members])
+        return [sum(lengths[segment] for segment in group) for group in groups], torch.as_tensor(rows, device=device)
+
+    rounds = []
+    for groups in blocks.values():
+        (query_lengths, queries), (key_lengths, keys) = gather(groups.values()), gather(groups.keys())
+        rounds.append(_Round(kernel(Groups(query_lengths, key_lengths, causal=False), device), queries, keys))
+    return kernel(Groups(segments.lengths, segments.lengths, causal=True), device), rounds
+
+
+class _MergedAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, own: VariableLength, rounds: list[_Round]) -> Tensor:
+        output, lse = own.forward(q, k[: len(q)], v[: len(q)])
+        for kernel, queries, keys in rounds:
+            part, part_lse = kernel.forward(
+                q.index_select(0, queries), k.index_select(0, keys), v.index_select(0, keys)
+            )
+            output, so_far = output.float(), lse.index_select(0, queries)
+            share = (part_lse - so_far).sigmoid()[..., None]
+            output.index_copy_(0, queries, output.index_select(0, queries).lerp_(part.float(), share))
+            lse.index_copy_(0, queries, torch.logaddexp(so_far, part_lse))
+        output = output.to(q.dtype)
+        ctx.save_for_backward(q, k, v, output, lse)
+        ctx.own, ctx.rounds = own, rounds
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, output, lse = ctx.saved_tensors
+        totals = [torch.zeros_like(x, dtype=torch.float32, memory_format=torch.contiguous_format) for x in (q, k, v)]
+        for total, part in zip(totals, ctx.own.backward(grad, q, k[: len(q)], v[: len(q)], output, lse), strict=True):
+            total[: len(q)] = part
+        for kernel, queries, keys in ctx.rounds:
+            inputs = zip((grad, q, k, v, output, lse), (queries, queries, keys, keys, queries, queries), strict=True)
+            parts = kernel.backward(*(x.index_select(0, rows) for x, rows in inputs))
+            for total, rows, part in zip(totals, (queries, keys, keys), parts, strict=True):
+                total.flatten(1).index_add_(0, rows, part.float().flatten(1))
+        return *(total.to(q.dtype) for total in totals), None, None

@@ -1,4 +1,4 @@
-"""Our C kernels for the CPU (`c/`), built for this very processor when a process first needs them, and then cached."""
+"""Build the C kernels in `c/` for this processor on first use, cache them, and call them through ctypes."""
 
 import ctypes
 import hashlib
@@ -25,9 +25,9 @@ _FLAGS += ["-mprefer-vector-width=512"] if torch.backends.cpu.get_cpu_capability
 
 @cache
 def library(name: str) -> ctypes.CDLL:
-    """`c/<name>.c`. Ask `fault` first."""
+    """Load `c/<name>.c`, and compile it first if it is not cached. `fault` says whether this will raise."""
     command = [*shlex.split(os.environ.get("CC", "cc")), *_FLAGS, str(_SOURCES / f"{name}.c")]
-    # With its macros, the expanded source also names the compiler and the processor: nodes may share a home.
+    # The key covers the predefined macros, which identify compiler and processor, since nodes may share a cache.
     digest = hashlib.sha256(_run([*command, "-E", "-P", "-dD"]) + repr(_FLAGS).encode()).hexdigest()[:16]
     target = cache_folder() / f"{name}-{digest}.so"
     if not target.exists():
@@ -38,7 +38,7 @@ def library(name: str) -> ctypes.CDLL:
 
 @cache
 def fault(name: str) -> str:
-    """Empty if the kernel builds. Otherwise it tells the user why not, and what to do."""
+    """Return why the kernel does not build, with the remedy, or an empty string if it does."""
     try:
         library(name)
     except (OSError, RuntimeError, ValueError) as error:  # the last two: no home folder; a CC that cannot be split
@@ -47,7 +47,7 @@ def fault(name: str) -> str:
 
 
 def call(function: Any, *arguments: Tensor | int | ctypes.Structure | ctypes.Array | None) -> None:
-    """Tensors go as pointers, so they must be contiguous."""
+    """Call a C kernel. Tensors are passed as pointers, so they must be contiguous."""
     if function(*map(_convert, arguments)):
         raise MemoryError(f"the {function.__name__} kernel found no memory for its work")
 

@@ -1,24 +1,24 @@
 """Gated DeltaNet's causal depthwise convolution over a forest: y_t = silu(sum_j w_j * x_{t-K+1+j}).
 
-"Earlier" follows the forest, so a segment sees its parent's last tokens and nothing of its neighbour's.
-Before a root stand zeros or, at inference, the `tails` [R, K-1, C] of a cached state.
+A segment's first tokens read the last tokens of its parent. A root's read zeros or, at inference, the `tails`
+[R, K-1, C] of a cached state.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nextstate.kernels.convolution_windows import Windows, plan_windows
-from nextstate.kernels.paths import Path, path_for
+from nextstate.kernels.paths import KernelPath, path_for
 from nextstate.kernels.segments import Segments
 
 
 def causal_conv(x: Tensor, weight: Tensor, segments: Segments, tails: Tensor | None = None) -> Tensor:
     """x [T, C], weight [C, K] -> [T, C]. No gradient reaches `tails`."""
-    if path_for("convolution", x) is Path.TRITON:
+    if path_for("convolution", x) is KernelPath.TRITON:
         from nextstate.kernels.convolution_triton import causal_conv_triton
 
         return causal_conv_triton(x, weight, segments, tails)
@@ -36,8 +36,8 @@ def causal_conv_reference(x: Tensor, weight: Tensor, segments: Segments, tails: 
 
 
 def causal_conv_shifted(x: Tensor, weight: Tensor, segments: Segments, tails: Tensor | None = None) -> Tensor:
-    """Convolve as if the tokens were one sequence, then redo the few rows at the seams."""
-    windows = segments.plan(plan_windows, weight.shape[1], x.device)
+    """Convolve all tokens as one sequence, then recompute the few outputs at seams, where a segment starts."""
+    windows = segments.plan(_plan_windows, weight.shape[1], x.device)
     return F.silu(_ShiftedConv.apply(x, weight.T.to(x.dtype).contiguous(), windows, tails))
 
 
@@ -49,8 +49,19 @@ def causal_conv_step(x: Tensor, weight: Tensor, tails: Tensor) -> tuple[Tensor, 
 
 def final_tails(x: Tensor, width: int, segments: Segments, tails: Tensor | None, keep: Sequence[int]) -> Tensor:
     """[len(keep), K-1, C] The last inputs at the end of each segment in `keep`."""
-    sources = segments.plan(plan_windows, width, x.device).sources
+    sources = segments.plan(_plan_windows, width, x.device).sources
     return _read(x, tails, sources[[segments.last(segment) for segment in keep], 1:])
+
+
+class _Windows(NamedTuple):
+    sources: Tensor  # [T, K] as `Segments.windows` gives them
+    seams: Tensor  # the outputs whose inputs are not simply the K rows that end at them
+
+
+def _plan_windows(segments: Segments, width: int, device: torch.device) -> _Windows:
+    sources, displaced = segments.plan(Segments.windows, width)
+    seams = np.flatnonzero(((sources < 0) | displaced).any(1))
+    return _Windows(torch.as_tensor(sources, device=device), torch.as_tensor(seams, device=device))
 
 
 def _read(x: Tensor, tails: Tensor | None, sources: Tensor) -> Tensor:
@@ -60,7 +71,7 @@ def _read(x: Tensor, tails: Tensor | None, sources: Tensor) -> Tensor:
 
 class _ShiftedConv(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, taps: Tensor, windows: Windows, tails: Tensor | None) -> Tensor:
+    def forward(ctx: Any, x: Tensor, taps: Tensor, windows: _Windows, tails: Tensor | None) -> Tensor:
         y = x * taps[-1]
         for shift in range(1, len(taps)):
             y[shift:].addcmul_(x[:-shift], taps[-1 - shift])

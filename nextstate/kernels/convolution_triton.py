@@ -1,8 +1,8 @@
 """The forest's causal convolution and its SiLU, fused, in Triton.
 
-Each output finds its inputs in a table of rows, so seams cost nothing extra. The backward pass uses no atomics and
-repeats bit for bit: a row collects from the outputs just after it, then from the branches that start behind it.
-Row numbers are 64-bit, as 256K tokens of 8,192 channels reach 2³¹ elements.
+Each output looks up its input rows in a table, so segment boundaries cost nothing extra. The backward pass is
+deterministic and uses no atomics: a row sums the gradients of the outputs just after it, then of the branches that
+continue it. Row numbers are 64-bit, as 256K tokens of 8,192 channels reach 2³¹ elements.
 """
 
 # Triton reads a kernel's annotations as part of its signature.
@@ -10,12 +10,12 @@ Row numbers are 64-bit, as 256K tokens of 8,192 channels reach 2³¹ elements.
 
 from typing import Any
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from nextstate.kernels.convolution_windows import plan_jumps, plan_windows
 from nextstate.kernels.segments import Segments
 
 _TILE = {"ROWS": 32, "COLUMNS": 128}
@@ -118,6 +118,22 @@ def _jump_grad_kernel(
     tl.store(into, total, c < C)
 
 
+def _plan_sources(segments: Segments, width: int, device: torch.device) -> Tensor:
+    return torch.as_tensor(segments.plan(Segments.windows, width)[0], device=device)
+
+
+def _plan_jumps(segments: Segments, width: int, device: torch.device) -> list[Tensor]:
+    """Group the displaced reads by the row that they read.
+
+    Returns those rows, each one's bounds in `reads`, and `reads`: places in the flattened sources, output * K + tap.
+    """
+    sources, displaced = segments.plan(Segments.windows, width)
+    reads = np.flatnonzero((sources >= 0) & displaced)
+    reads = reads[sources.ravel()[reads].argsort(kind="stable")]
+    rows, starts = np.unique(sources.ravel()[reads], return_index=True)
+    return [torch.as_tensor(x, device=device) for x in (rows, np.append(starts, len(reads)), reads)]
+
+
 def _grid(x: Tensor) -> tuple[int, int]:
     return triton.cdiv(x.shape[0], _TILE["ROWS"]), triton.cdiv(x.shape[1], _TILE["COLUMNS"])
 
@@ -125,7 +141,7 @@ def _grid(x: Tensor) -> tuple[int, int]:
 class _Conv(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, taps: Tensor, segments: Segments, tails: Tensor | None) -> Tensor:
-        sources = segments.plan(plan_windows, len(taps), x.device).sources
+        sources = segments.plan(_plan_sources, len(taps), x.device)
         y = x.new_empty(x.shape)
         with torch.cuda.device_of(x):
             _forward_kernel[_grid(x)](x, tails, sources, taps, y, x.stride(0), *x.shape, len(taps), **_TILE)
@@ -137,8 +153,8 @@ class _Conv(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
         x, taps, tails = ctx.saved_tensors
         (width, channels), grid = taps.shape, _grid(x)
-        sources = ctx.segments.plan(plan_windows, width, x.device).sources
-        jumps = ctx.segments.plan(plan_jumps, width, x.device)
+        sources = ctx.segments.plan(_plan_sources, width, x.device)
+        rows, bounds, reads = ctx.segments.plan(_plan_jumps, width, x.device)
         total_grad, x_grad, taps_grads = (
             x.new_empty(x.shape),
             x.new_empty(x.shape),
@@ -148,8 +164,8 @@ class _Conv(torch.autograd.Function):
             x, tails, sources, taps, grad.contiguous(), total_grad, taps_grads, x.stride(0), *x.shape, width, **_TILE
         )
         _input_grad_kernel[grid](total_grad, sources, taps, x_grad, *x.shape, width, **_TILE)
-        if len(jumps.rows):
-            _jump_grad_kernel[len(jumps.rows), grid[1]](
-                total_grad, *jumps, taps, x_grad, channels, width, _TILE["COLUMNS"]
+        if len(rows):
+            _jump_grad_kernel[len(rows), grid[1]](
+                total_grad, rows, bounds, reads, taps, x_grad, channels, width, _TILE["COLUMNS"]
             )
         return x_grad, taps_grads.sum(0), None, None

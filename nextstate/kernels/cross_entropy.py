@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nextstate.kernels.paths import Path, is_traced, path_for
+from nextstate.kernels.paths import KernelPath, is_traced, path_for
 
-# Logits in a chunk. A GPU needs taller products to stay busy, and has the memory for them.
+# Logits in a chunk. A GPU needs larger products to stay busy.
 CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
 _ROUND = 256
 
@@ -20,10 +20,10 @@ _ROUND = 256
 def linear_logprobs(hidden: Tensor, weight: Tensor, labels: Tensor, temperature: float = 1.0) -> tuple[Tensor, Tensor]:
     """hidden [N, D], weight [V, D], labels [N] -> log-probs [N] and entropies [N], in fp32. Entropy has no gradient."""
     rows = max(1, CHUNK_LOGITS.get(hidden.device.type, 2**24) // len(weight))
-    if path_for("cross_entropy", hidden) is Path.TRITON:
+    if path_for("cross_entropy", hidden) is KernelPath.TRITON:
         from nextstate.kernels.cross_entropy_triton import linear_logprobs_triton
 
-        # Whole tiles of the products, and slices that all have the alignment that the kernels were compiled for.
+        # A multiple of 128 rows fills whole tiles, and keeps every slice aligned as the compiled kernels expect.
         return linear_logprobs_triton(hidden, weight, labels, temperature, max(128, rows - rows % 128))
     return linear_logprobs_chunked(hidden, weight, labels, temperature, rows)
 
@@ -42,9 +42,9 @@ def linear_logprobs_chunked(
 
 
 def _suits_onednn(hidden: Tensor, weight: Tensor, rows: int) -> bool:
-    """torch gives fp32 products to MKL, which is slower on AMD than oneDNN.
+    """Whether to multiply with oneDNN, which is faster on AMD than MKL, torch's default for fp32.
 
-    But oneDNN copies the weights, and compiles and keeps a kernel for each shape: so only large, round ones gain.
+    oneDNN copies the weights and compiles a kernel for each shape, so it pays only for large chunks of a round size.
     """
     large = rows >= 2 * _ROUND and rows % _ROUND == 0 and rows * weight.numel() >= 2**30
     x86 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")

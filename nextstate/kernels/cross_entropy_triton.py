@@ -1,6 +1,6 @@
-"""Linear cross-entropy on CUDA: cuBLAS makes a chunk of logits, and a Triton kernel reads it once.
+"""Linear cross-entropy on CUDA: cuBLAS computes a chunk of logits, and a Triton kernel reduces it in one pass.
 
-Logits leave the product in fp32. Rounded to bf16, a logit of 20 would be off by up to 0.06.
+The product returns fp32 logits, since in bf16 a logit of 20 would be off by up to 0.06.
 """
 
 # Triton reads a kernel's annotations as part of its signature.
@@ -41,7 +41,7 @@ def _forward_kernel(logits, labels, chosen, entropy, lse, sharpness, V: tl.const
         total = total * tl.exp(shift) + tl.sum(shares, 0)
         top = new_top
     label = tl.load(labels + row)
-    # A label outside the vocabulary must not read a neighbour's logit and pass for a result.
+    # A label outside the vocabulary gives NaN, rather than a logit of the next row.
     logit = tl.load(logits + label, (label >= 0) & (label < V), float("nan")) * sharpness
     tl.store(chosen + row, logit - top - tl.log(total))
     tl.store(entropy + row, tl.log(total) - moment / total)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from nextstate.kernels.delta_rule_chunked import UNIT_EPS, delta_rule_chunked
-from nextstate.kernels.paths import Path, path_for
+from nextstate.kernels.paths import KernelPath, path_for
 from nextstate.kernels.segments import Segments
 
 
@@ -30,16 +30,17 @@ def delta_rule(
     Returns the output [T, Hv, dv], and the final state of each segment in `keep`.
     """
     path = path_for("delta_rule", v, k.shape[-1], v.shape[-1])
-    if path is Path.TORCH:
+    if path is KernelPath.TORCH:
         return delta_rule_chunked(q, k, v, g, beta, segments, initial, keep)
     from nextstate.kernels.delta_rule_fla import delta_rule_fla, delta_rule_fla_forward
 
-    return (delta_rule_fla if path is Path.FLA else delta_rule_fla_forward)(q, k, v, g, beta, segments, initial, keep)
+    kernel = delta_rule_fla if path is KernelPath.FLA else delta_rule_fla_forward
+    return kernel(q, k, v, g, beta, segments, initial, keep)
 
 
 def delta_rule_step(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> Tensor:
     """One token for each of B rows. Updates `state` [B, Hv, dk, dv] in place, and returns the output [B, Hv, dv]."""
-    if path_for("delta_rule_step", v) is Path.FLA:
+    if path_for("delta_rule_step", v) is KernelPath.FLA:
         from nextstate.kernels.delta_rule_fla import delta_rule_step_fla
 
         return delta_rule_step_fla(q, k, v, g, beta, state)

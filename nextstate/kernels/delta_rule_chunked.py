@@ -7,7 +7,7 @@ In a chunk that starts from state S, let G be the running sum of g, e = exp(G), 
     o  = e q S + (q kᵀ ∘ Γ) n
     S' = e_last S + (Γ_last k)ᵀ n
 
-Only n and S' wait for the chunk before. Everything else is one batched product over all chunks of the forest,
+Only n and S' depend on the chunk before. Everything else is one batched product over all chunks of the forest,
 and the scan takes one step for each level of the tree of chunks, whatever the number of segments.
 """
 

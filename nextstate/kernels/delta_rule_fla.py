@@ -81,8 +81,10 @@ def delta_rule_fla_forward(
     initial: Tensor | None = None,
     keep: Sequence[int] = (),
 ) -> tuple[Tensor, Tensor]:
-    """For where fla's backward pass may be wrong. Its forward pass is sound, and running it with and without gradients
-    keeps GSPO's old and new log-probs equal."""
+    """Run fla's forward pass with torch's backward pass, for set-ups where fla's backward pass may be wrong.
+
+    Using one forward pass with and without gradients keeps GSPO's old and new log-probs equal.
+    """
     return _TorchBackward.apply(segments, keep, q, k, v, g, beta, initial)
 
 
@@ -139,7 +141,7 @@ def _plan_calls(segments: Segments, device: torch.device) -> _Schedule:
 
 
 class _Permute(torch.autograd.Function):
-    """The gradient is a gather too, where autograd would zero a buffer and add into it atomically."""
+    """Permute rows. The backward pass is a gather too, where autograd would zero a buffer and add atomically."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, rows: Tensor, inverse: Tensor) -> Tensor:

@@ -5,10 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nextstate.kernels.experts_batched import routed_experts_batched
-from nextstate.kernels.experts_compiled import routed_experts_compiled
+from nextstate.kernels.experts_cpu import routed_experts_batched, routed_experts_compiled
 from nextstate.kernels.experts_grouped import TORCH_STEPS, routed_experts_grouped
-from nextstate.kernels.paths import Path, is_traced, path_for
+from nextstate.kernels.paths import KernelPath, is_traced, path_for
 
 
 def top_experts(logits: Tensor, k: int) -> Tensor:
@@ -28,15 +27,15 @@ def top_experts(logits: Tensor, k: int) -> Tensor:
 def routed_experts(x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
     """x [T, D]; choices, weights [T, k]; gate_up [E, 2W, D]; down [E, D, W] -> [T, D]. T may be 0."""
     path = path_for("experts", x, *down.shape[1:])
-    if path is Path.C:
+    if path is KernelPath.C:
         return routed_experts_compiled(x, choices, weights, gate_up, down)
-    if path is Path.BATCHED:
+    if path is KernelPath.BATCHED:
         return routed_experts_batched(x, choices, weights, gate_up, down)
-    if path is Path.GROUPED_TRITON:
+    if path is KernelPath.GROUPED_TRITON:
         from nextstate.kernels.experts_triton import TRITON_STEPS
 
         return routed_experts_grouped(x, choices, weights, gate_up, down, TRITON_STEPS)
-    # grouped_mm knows its result's shape in bf16 only, and a trace has no values for the cast to change.
+    # grouped_mm can be traced only in bf16. Traced tensors have no values, so the cast changes nothing.
     dtype = torch.bfloat16 if is_traced(x) else x.dtype
     output = routed_experts_grouped(x.to(dtype), choices, weights, gate_up.to(dtype), down.to(dtype), TORCH_STEPS)
     return output.to(x.dtype)

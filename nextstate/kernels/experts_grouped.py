@@ -12,16 +12,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 
-class Routing(NamedTuple):
+class SortedRows(NamedTuple):
     slots: Tensor  # [rows] the slot in each row; T k or more marks a row of zeros
     rows: Tensor  # [T, k] the row of each slot
     ends: Tensor  # [E] where each expert's rows end, in int32
 
 
-class Steps(NamedTuple):
-    gather: Callable[[Tensor, Routing], Tensor]
+class ExpertSteps(NamedTuple):
+    gather: Callable[[Tensor, SortedRows], Tensor]
     """[T, D] -> [rows, D]"""
-    combine: Callable[[Tensor, Routing], Tensor]
+    combine: Callable[[Tensor, SortedRows], Tensor]
     """[rows, D] -> [T, D], summing each token's rows. This and `gather` are each other's backward pass."""
     activate: Callable[[Tensor, Tensor], Tensor]
     """both [rows, 2W], scale [rows] -> silu(gate) * up * scale [rows, W]"""
@@ -30,7 +30,7 @@ class Steps(NamedTuple):
 
 
 def routed_experts_grouped(
-    x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, steps: Steps
+    x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, steps: ExpertSteps
 ) -> Tensor:
     _, hidden, width = down.shape
     if hidden % 8 or width % 8:  # grouped_mm wants rows of a multiple of 16 bytes
@@ -44,22 +44,22 @@ def routed_experts_grouped(
     return _GroupedExperts.apply(x, weights.float(), gate_up.contiguous(), down.contiguous(), routing, steps)
 
 
-def _route(choices: Tensor, experts: int, filled: bool) -> Routing:
+def _route(choices: Tensor, experts: int, filled: bool) -> SortedRows:
     each = torch.arange(experts, dtype=torch.int32, device=choices.device)
     flat = choices.flatten().int()
     ordered, slots = (torch.cat([flat, each]) if filled else flat).sort(stable=True)
     rows = torch.empty_like(slots).scatter_(0, slots, torch.arange(len(slots), device=slots.device))
     # bincount would wait for the device, to learn the size of its result.
     ends = torch.searchsorted(ordered, each, right=True, out_int32=True)
-    return Routing(slots, rows[: len(flat)].view(choices.shape), ends)
+    return SortedRows(slots, rows[: len(flat)].view(choices.shape), ends)
 
 
 class _GroupedExperts(torch.autograd.Function):
-    """Keeps only the first product: the gathered rows are k times the size of `x`, and cheap to gather again."""
+    """Saves only the first product for the backward pass. The gathered rows are k times `x`, and are gathered again."""
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, routing: Routing, steps: Steps
+        ctx: Any, x: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, routing: SortedRows, steps: ExpertSteps
     ) -> Tensor:
         scale = weights.new_zeros(len(routing.slots)).scatter_(0, routing.rows.flatten(), weights.flatten())
         both = F.grouped_mm(steps.gather(x, routing), gate_up.mT, offs=routing.ends)
@@ -70,7 +70,7 @@ class _GroupedExperts(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, scale, both, gate_up, down, *indices = ctx.saved_tensors
-        routing, steps = Routing(*indices), ctx.steps
+        routing, steps = SortedRows(*indices), ctx.steps
         grad = steps.gather(grad, routing)
         both_grad, scale_grad, inner = steps.activate_backward(F.grouped_mm(grad, down, offs=routing.ends), both, scale)
         down_grad = F.grouped_mm(grad.T, inner, offs=routing.ends) if ctx.needs_input_grad[3] else None
@@ -82,12 +82,12 @@ class _GroupedExperts(torch.autograd.Function):
         return x_grad, scale_grad[routing.rows], gate_up_grad, down_grad, None, None
 
 
-def _gather(x: Tensor, routing: Routing) -> Tensor:
+def _gather(x: Tensor, routing: SortedRows) -> Tensor:
     tokens = (routing.slots // routing.rows.shape[1]).clamp_(max=len(x))
     return F.pad(x, (0, 0, 0, 1)).index_select(0, tokens)
 
 
-def _combine(y: Tensor, routing: Routing) -> Tensor:
+def _combine(y: Tensor, routing: SortedRows) -> Tensor:
     return y[routing.rows].sum(1)
 
 
@@ -104,4 +104,4 @@ def _activate_backward(grad: Tensor, both: Tensor, scale: Tensor) -> tuple[Tenso
     return both_grad.to(both.dtype), (inner * grad).sum(1), inner.mul_(scale[:, None]).to(both.dtype)
 
 
-TORCH_STEPS = Steps(_gather, _combine, _activate, _activate_backward)
+TORCH_STEPS = ExpertSteps(_gather, _combine, _activate, _activate_backward)

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nextstate.kernels.experts_grouped import Routing, Steps
+from nextstate.kernels.experts_grouped import ExpertSteps, SortedRows
 
 _TILE_ELEMENTS = 2048
 
@@ -93,13 +93,13 @@ def _launch(kernel: triton.JITFunction, over: Tensor, *arguments: Tensor | int) 
             kernel[(triton.cdiv(count, rows),)](*arguments, count, width, rows, columns)
 
 
-def _gather(x: Tensor, routing: Routing) -> Tensor:
+def _gather(x: Tensor, routing: SortedRows) -> Tensor:
     out = x.new_empty(len(routing.slots), x.shape[1])
     _launch(_gather_kernel, out, x.contiguous(), routing.slots, out, *routing.rows.shape)
     return out
 
 
-def _combine(y: Tensor, routing: Routing) -> Tensor:
+def _combine(y: Tensor, routing: SortedRows) -> Tensor:
     out = y.new_empty(len(routing.rows), y.shape[1])
     _launch(_combine_kernel, out, y, routing.rows, out, routing.rows.shape[1])
     return out
@@ -117,4 +117,4 @@ def _activate_backward(grad: Tensor, both: Tensor, scale: Tensor) -> tuple[Tenso
     return results
 
 
-TRITON_STEPS = Steps(_gather, _combine, _activate, _activate_backward)
+TRITON_STEPS = ExpertSteps(_gather, _combine, _activate, _activate_backward)

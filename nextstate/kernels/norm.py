@@ -20,7 +20,7 @@ def rms_norm_reference(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 class _RMSNorm(torch.autograd.Function):
-    """torch has no fused kernel for this on a CPU, and autograd makes twice as many passes over the tensor."""
+    """A hand-written backward pass for the CPU, where torch has no fused kernel and autograd makes twice the passes."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:

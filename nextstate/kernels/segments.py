@@ -1,4 +1,4 @@
-"""The shape of a forest, as kernels see it: which runs of tokens continue which."""
+"""The structure of a forest as kernels see it: segments of tokens, each with its parent."""
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
@@ -66,6 +66,21 @@ class Segments:
         previous[self.starts] = [self.last(parent) if parent >= 0 else -1 for parent in self.parents]
         return previous
 
+    def windows(self, width: int) -> tuple[Indices, NDArray[np.bool_]]:
+        """Return the inputs [T, K] of each output of a causal convolution, oldest first, and which are displaced.
+
+        An index -1-i means row i of the flattened tails. An input is displaced if a convolution that took all the
+        tokens for one sequence would read another row there.
+        """
+        before_root = -1 - (np.repeat(self.trees, self.lengths) * (width - 1) + width - 2)
+        previous = np.where(self.previous >= 0, self.previous, before_root)
+        columns = [np.arange(self.tokens)]
+        for _ in range(width - 1):
+            newer = columns[0]
+            columns.insert(0, np.where(newer >= 0, previous[newer.clip(0)], newer + 1))
+        sources = np.stack(columns, axis=1)
+        return sources, sources != sources[:, -1:] + np.arange(1 - width, 1)
+
     def last(self, segment: int) -> int:
         return self.starts[segment] + self.lengths[segment] - 1
 
@@ -74,7 +89,7 @@ class Segments:
         return spans([self.starts[index] for index in segments], [self.lengths[index] for index in segments])
 
     def plan(self, build: Callable[..., Plan], *arguments: Hashable) -> Plan:
-        """`build(self, *arguments)`, computed once: every layer and its backward pass need the same index tensors."""
+        """Return `build(self, *arguments)`, cached, since every layer and its backward pass need the same indices."""
         key = (build, *arguments)
         if key not in self._plans:
             self._plans[key] = build(self, *arguments)

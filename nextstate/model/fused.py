@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nextstate.kernels.compiled import call, fault, library
-from nextstate.kernels.paths import Path, announce
+from nextstate.kernels.paths import KernelPath, announce
 from nextstate.model.decoding import DecodingBatch
 from nextstate.model.hybrid import HybridModel
 
@@ -41,7 +41,7 @@ def decoding_batch(model: HybridModel) -> DecodingBatch:
 @cache
 def _builds() -> bool:
     if reason := fault("decode"):
-        announce("decoding", Path.TORCH, reason)
+        announce("decoding", KernelPath.TORCH, reason)
     return not reason
 
 

@@ -16,13 +16,12 @@ from fla.ops.gated_delta_rule import chunk
 from fla.ops.utils.cache import CachedAutotuner
 from triton.runtime.autotuner import Autotuner
 
-from nextstate.kernels import check_cases as cases
-from nextstate.kernels import delta_rule_fla, hardware
+from nextstate.kernels import checks as cases
+from nextstate.kernels import delta_rule_fla, paths
 from nextstate.kernels.cross_entropy_triton import linear_logprobs_triton
 from nextstate.kernels.delta_rule import delta_rule
 from nextstate.kernels.experts import routed_experts
-from nextstate.kernels.hardware import Hardware
-from nextstate.kernels.paths import Path, kernel_paths
+from nextstate.kernels.paths import Hardware, KernelPath, hardware, kernel_paths
 from nextstate.kernels.segments import Segments
 from tests.kernels.equalities import FORESTS, assert_equals_reference, forest, pretend, trunk
 
@@ -90,13 +89,18 @@ def test_fla_is_called_once_a_depth_and_gradients_are_not_padded(monkeypatch):
 
 @pytest.mark.parametrize(
     ("generation", "version", "path"),
-    [(9, "3.6.0", Path.FLA_FORWARD), (9, "3.7.0", Path.FLA_FORWARD), (9, "3.7.1", Path.FLA), (8, "3.6.0", Path.FLA)],
+    [
+        (9, "3.6.0", KernelPath.FLA_FORWARD),
+        (9, "3.7.0", KernelPath.FLA_FORWARD),
+        (9, "3.7.1", KernelPath.FLA),
+        (8, "3.6.0", KernelPath.FLA),
+    ],
 )
 def test_the_probe_knows_where_flas_backward_is_unsafe(generation, version, path, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (generation, 0))
     monkeypatch.setattr(triton, "__version__", version)
-    monkeypatch.setattr(hardware, "_start_triton", lambda: None)
-    with pretend(hardware.hardware.__wrapped__(torch.device("cuda"))):
+    monkeypatch.setattr(paths, "_start_triton", lambda: None)
+    with pretend(hardware.__wrapped__(torch.device("cuda"))):
         assert kernel_paths("cuda", torch.bfloat16)["delta_rule"] == path
 
 

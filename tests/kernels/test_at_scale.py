@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from nextstate.kernels.check_cases import experts_case
+from nextstate.kernels.checks import experts_case
 from nextstate.kernels.convolution import causal_conv
 from nextstate.kernels.experts import routed_experts
 from nextstate.kernels.segments import Segments

@@ -9,11 +9,10 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from nextstate.kernels import attention_blocked
-from nextstate.kernels.attention_blocked import BlockedAttention
-from nextstate.kernels.attention_flash import FlashAttn, TorchFlash
-from nextstate.kernels.attention_rounds import _plan_rounds, attention_in_rounds
-from nextstate.kernels.check_cases import CASES, attention_case
+from nextstate.kernels import attention_varlen
+from nextstate.kernels.attention import _plan_rounds, attention_in_rounds
+from nextstate.kernels.attention_varlen import BlockedAttention, FlashAttn, TorchFlash
+from nextstate.kernels.checks import CASES, attention_case
 from nextstate.kernels.segments import Segments
 from tests.kernels.equalities import DEVICES, FORESTS, assert_equals_reference, forest, trunk
 
@@ -98,7 +97,7 @@ def test_torch_flash_even_where_flash_attn_is_installed():
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", FORESTS)
 def test_blocked_attention_in_many_blocks(name, device, monkeypatch):
-    monkeypatch.setattr(attention_blocked, "_BLOCK_SCORES", 6 * 65 * 10)
+    monkeypatch.setattr(attention_varlen, "_BLOCK_SCORES", 6 * 65 * 10)
     assert_equals_reference(
         lambda: attention_case(forest(name, past=True), heads=6, width=12),
         device,

@@ -6,7 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from nextstate.kernels.check_cases import cross_entropy_case
+from nextstate.kernels.checks import cross_entropy_case
 from nextstate.kernels.cross_entropy import linear_logprobs, linear_logprobs_chunked, linear_logprobs_reference
 from tests.kernels.equalities import DEVICES, DTYPES, assert_equals_reference
 

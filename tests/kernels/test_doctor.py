@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from nextstate.cli.main import main
-from nextstate.kernels import check_cases
+from nextstate.kernels import checks
 from nextstate.kernels.norm import rms_norm
 
 
@@ -23,7 +23,7 @@ def test_every_kernel_is_listed_with_its_path(doctor):
     code, table, _ = doctor("--device", "cpu")
     passed = [line.split()[:2] for line in table.splitlines() if line.split()[-1:] == ["ok"]]
     assert code == 0 and "torch padded flash" in table
-    assert passed == [[kernel, dtype] for kernel in check_cases.CASES for dtype in ("fp32", "bf16")]
+    assert passed == [[kernel, dtype] for kernel in checks.CASES for dtype in ("fp32", "bf16")]
 
 
 def one_wrong_row(x, weight, eps):
@@ -49,8 +49,8 @@ def crash(x, weight, eps):
     ],
 )
 def test_a_broken_kernel_fails_and_the_rest_are_still_checked(broken, message, doctor, monkeypatch):
-    monkeypatch.setattr(check_cases, "rms_norm", broken)
-    monkeypatch.setattr(check_cases, "CASES", {name: check_cases.CASES[name] for name in ("norm", "convolution_step")})
+    monkeypatch.setattr(checks, "rms_norm", broken)
+    monkeypatch.setattr(checks, "CASES", {name: checks.CASES[name] for name in ("norm", "convolution_step")})
     code, table, errors = doctor("--device", "cpu")
     assert code == 1 and table.count("FAILED") == 2
     assert "2 of 4 checks failed" in errors and "norm in bf16" in errors and message in errors

@@ -7,11 +7,10 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from nextstate.kernels import check_cases as cases
+from nextstate.kernels import checks as cases
 from nextstate.kernels import paths
 from nextstate.kernels.experts import top_experts
-from nextstate.kernels.hardware import Hardware, _fault
-from nextstate.kernels.paths import Path, kernel_paths, path_for
+from nextstate.kernels.paths import Hardware, KernelPath, _fault, kernel_paths, path_for
 from tests.kernels.equalities import DTYPES, pretend
 
 BF16, FP32 = torch.bfloat16, torch.float32
@@ -38,7 +37,7 @@ def test_the_fastest_paths_are_silent(notices):
         assert kernel_paths("cuda", BF16) == FASTEST
         assert {operation: path_for(operation, torch.ones(1, dtype=BF16), 256) for operation in FASTEST} == FASTEST
     with pretend(Hardware(9, no_flash_attn="not installed")):
-        assert path_for("attention", torch.ones(1, dtype=BF16), 256) is Path.TORCH_FLASH
+        assert path_for("attention", torch.ones(1, dtype=BF16), 256) is KernelPath.TORCH_FLASH
     assert {operation: path_for(operation, torch.ones(1)) for operation in FASTEST} == kernel_paths("cpu", FP32)
     assert not notices
 
@@ -46,21 +45,35 @@ def test_the_fastest_paths_are_silent(notices):
 @pytest.mark.parametrize(
     ("operation", "hardware", "dtype", "width", "path", "remedy"),
     [
-        ("delta_rule", Hardware(9), FP32, 128, Path.TORCH, "bf16"),
-        ("delta_rule", Hardware(9), BF16, 512, Path.TORCH, "256"),
-        ("delta_rule", Hardware(9, no_fla="get fla"), BF16, 128, Path.TORCH, "get fla"),
-        ("delta_rule", Hardware(9, no_fla_backward="upgrade"), BF16, 128, Path.FLA_FORWARD, "upgrade"),
-        ("delta_rule_step", Hardware(9, no_fla="get fla"), BF16, 128, Path.TORCH, "get fla"),
-        ("convolution", Hardware(9, no_triton="get triton"), BF16, 1, Path.TORCH, "get triton"),
-        ("cross_entropy", Hardware(9, no_triton="get triton"), BF16, 1, Path.TORCH, "get triton"),
-        ("attention", Hardware(9), FP32, 256, Path.BLOCKED, "bf16"),
-        ("attention", Hardware(9), BF16, 20, Path.BLOCKED, "multiple of 8"),
-        ("attention", Hardware(9, no_flash_attn="fix", flash_attn_installed=True), BF16, 64, Path.TORCH_FLASH, "fix"),
-        ("attention", Hardware(9, no_flash_attn="absent", no_torch_flash="get it"), BF16, 64, Path.BLOCKED, "get it"),
-        ("experts", Hardware(9, no_triton="get triton"), BF16, 512, Path.GROUPED, "get triton"),
-        ("experts", Hardware(8), BF16, 512, Path.GROUPED_TRITON, "loops"),
-        ("experts", Hardware(9), FP32, 512, Path.GROUPED_TRITON, "loops"),
-        ("experts", Hardware(9), BF16, 20, Path.GROUPED_TRITON, "padded"),
+        ("delta_rule", Hardware(9), FP32, 128, KernelPath.TORCH, "bf16"),
+        ("delta_rule", Hardware(9), BF16, 512, KernelPath.TORCH, "256"),
+        ("delta_rule", Hardware(9, no_fla="get fla"), BF16, 128, KernelPath.TORCH, "get fla"),
+        ("delta_rule", Hardware(9, no_fla_backward="upgrade"), BF16, 128, KernelPath.FLA_FORWARD, "upgrade"),
+        ("delta_rule_step", Hardware(9, no_fla="get fla"), BF16, 128, KernelPath.TORCH, "get fla"),
+        ("convolution", Hardware(9, no_triton="get triton"), BF16, 1, KernelPath.TORCH, "get triton"),
+        ("cross_entropy", Hardware(9, no_triton="get triton"), BF16, 1, KernelPath.TORCH, "get triton"),
+        ("attention", Hardware(9), FP32, 256, KernelPath.BLOCKED, "bf16"),
+        ("attention", Hardware(9), BF16, 20, KernelPath.BLOCKED, "multiple of 8"),
+        (
+            "attention",
+            Hardware(9, no_flash_attn="fix", flash_attn_installed=True),
+            BF16,
+            64,
+            KernelPath.TORCH_FLASH,
+            "fix",
+        ),
+        (
+            "attention",
+            Hardware(9, no_flash_attn="absent", no_torch_flash="get it"),
+            BF16,
+            64,
+            KernelPath.BLOCKED,
+            "get it",
+        ),
+        ("experts", Hardware(9, no_triton="get triton"), BF16, 512, KernelPath.GROUPED, "get triton"),
+        ("experts", Hardware(8), BF16, 512, KernelPath.GROUPED_TRITON, "loops"),
+        ("experts", Hardware(9), FP32, 512, KernelPath.GROUPED_TRITON, "loops"),
+        ("experts", Hardware(9), BF16, 20, KernelPath.GROUPED_TRITON, "padded"),
     ],
 )
 def test_a_slower_path_is_announced_once(operation, hardware, dtype, width, path, remedy, notices):

@@ -6,8 +6,7 @@ import pytest
 import torch
 
 from nextstate.kernels import compiled, paths
-from nextstate.kernels.check_cases import CASES
-from nextstate.kernels.checks import measure_errors
+from nextstate.kernels.checks import CASES, measure_errors
 from nextstate.model import fused
 from nextstate.model.decoding import DecodingBatch
 from nextstate.model.lora import add_lora

@@ -1,8 +1,4 @@
-"""Routed experts on a CPU, as at most two batched products a projection.
-
-Every expert gets the same number of rows, so the first product runs on the weights where they lie. What busy experts
-have beyond that is cut into equal blocks, each with a copy of its expert's weights. No token is dropped.
-"""
+"""Routed experts on a CPU: our C kernel in fp32, or batched matrix products in any dtype."""
 
 from typing import Any, NamedTuple
 
@@ -11,9 +7,43 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nextstate.kernels.compiled import call, library
+
 _BLOCK_SIZES = np.array([1, 4, 16, 32, 64, 128, 256])
 # What it costs to read an expert's weights, and to copy them, in rows of work.
 _READ_COST, _COPY_COST = 4, 20
+
+
+def routed_experts_compiled(x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    """Run `c/experts.c`, which takes one expert at a time, with no padding."""
+    return _CompiledExperts.apply(*(each.float().contiguous() for each in (x, weights, gate_up, down)), choices)
+
+
+class _CompiledExperts(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor, choices: Tensor) -> Tensor:
+        experts, hidden, width = down.shape
+        flat = choices.numpy().ravel()
+        order = flat.astype(np.int16).argsort(kind="stable")  # a radix sort
+        places = np.empty_like(order)
+        places[order] = np.arange(len(order))
+        starts = np.append(0, np.bincount(flat, minlength=experts).cumsum())
+        shape = torch.tensor([experts, choices.shape[1], hidden, width, torch.get_num_threads()])
+        both, output = x.new_empty(len(flat), 2 * width), x.new_empty(len(flat), hidden)
+        inputs = (shape, torch.from_numpy(order), torch.from_numpy(starts), x, weights, gate_up, down, both)
+        call(library("experts").experts_forward, *inputs, output)
+        ctx.save_for_backward(rows := torch.from_numpy(places).view(choices.shape), *inputs)
+        return F.embedding_bag(rows, output, mode="sum")
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        rows, *inputs = ctx.saved_tensors
+        x, weights, gate_up, down = inputs[3:7]
+        x_grad, weights_grad = x.new_empty(rows.numel(), x.shape[1]), torch.empty_like(weights)
+        wanted = zip((gate_up, down), ctx.needs_input_grad[2:4], strict=True)
+        grads = [torch.empty_like(weight) if needed else None for weight, needed in wanted]
+        call(library("experts").experts_backward, *inputs, grad.contiguous(), x_grad, weights_grad, *grads)
+        return F.embedding_bag(rows, x_grad, mode="sum"), weights_grad, *grads, None
 
 
 class _Layout(NamedTuple):
@@ -52,10 +82,16 @@ class _Layout(NamedTuple):
 
 
 def routed_experts_batched(x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+    """Run each projection as at most two batched products. No token is dropped.
+
+    The first gives every expert the same number of rows (the capacity), so it needs no copy of the weights. Rows beyond
+    the capacity are cut into equal blocks, each with a copy of its expert's weights, for the second.
+    """
     return _BatchedExperts.apply(x, weights.to(x.dtype), gate_up, down, _lay_out(choices, len(gate_up)))
 
 
 def _lay_out(choices: Tensor, experts: int) -> _Layout:
+    """Choose the capacity and block size with the least estimated cost, and give each choice a row."""
     flat = choices.numpy().ravel()
     loads = np.bincount(flat, minlength=experts)
     capacities = np.unique(np.append(np.sort(loads)[:: max(1, experts // 8)], [0, loads.max()]))
