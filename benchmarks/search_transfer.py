@@ -21,8 +21,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, DynamicCache
 from transformers.utils.logging import disable_progress_bar
 
-from nextstate.agents.policy import Policy
-from nextstate.agents.transcript import Transcript
+from nextstate.agents.policy import Policy, Transcript
 from nextstate.atomic import write_json
 from nextstate.data.actions import ActionError, tool_action
 from nextstate.data.tokenizer import load_tokenizer

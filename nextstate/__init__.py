@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from nextstate.agents.task_env import TaskEnv
-    from nextstate.agents.tasks import Check, Task, read_tasks
-    from nextstate.agents.terminal_tasks import terminal_tasks
+    from nextstate.agents.tasks import Check, Task, read_tasks, terminal_tasks
     from nextstate.envs.registry import make_environment
     from nextstate.model.loading import load_model
     from nextstate.simulator.critic import ActionRefused, Critic
@@ -42,7 +41,7 @@ _HOMES = {
     "load_model": "nextstate.model.loading",
     "make_environment": "nextstate.envs.registry",
     "read_tasks": "nextstate.agents.tasks",
-    "terminal_tasks": "nextstate.agents.terminal_tasks",
+    "terminal_tasks": "nextstate.agents.tasks",
 }
 
 

@@ -17,12 +17,12 @@ HANG_SECONDS = 600
 
 
 def _rank(rank, size, folder, work, arguments):
-    from nextstate.engine.world import World
+    from nextstate.engine.world import Ranks
 
     torch.set_num_threads(1)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size))
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=size)
-    result = work(World(rank, size), *arguments)
+    result = work(Ranks(rank, size), *arguments)
     Path(folder, str(rank)).write_bytes(pickle.dumps(result))
     dist.barrier()
     dist.destroy_process_group()

@@ -2,7 +2,7 @@
 
 import json
 
-from nextstate.engine.world import World
+from nextstate.engine.world import Ranks
 from nextstate.runs.pipeline import open_run, train_stage
 from nextstate.runs.recipe import load_recipe
 from nextstate.settings import STAGES
@@ -40,7 +40,7 @@ def train_stages(world, recipe, out, stages=STAGES):
 
 
 def train_alone(recipe, out, stages=STAGES):
-    return train_stages(World(), recipe, out, stages)
+    return train_stages(Ranks(), recipe, out, stages)
 
 
 def metrics(out, stage):

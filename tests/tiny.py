@@ -4,9 +4,9 @@ import numpy as np
 import torch
 
 from nextstate.model.config import ModelConfig
-from nextstate.model.initial import Initial
 from nextstate.model.loading import materialize
 from nextstate.model.tensor_files import write_model_files
+from nextstate.model.weights import Initial
 
 CONFIG = ModelConfig(
     vocab_size=320,

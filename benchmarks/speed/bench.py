@@ -19,10 +19,10 @@ from nextstate.data.trajectory import read_trajectories
 from nextstate.engine.engine import keep_freed_memory
 from nextstate.engine.settings import ParallelSettings, StageSettings
 from nextstate.engine.torch_engine import TorchEngine
-from nextstate.engine.world import World
+from nextstate.engine.world import Ranks
 from nextstate.model.config import ModelConfig
-from nextstate.model.initial import Initial
 from nextstate.model.loading import build
+from nextstate.model.weights import Initial
 
 CORPUS = Path(nextstate.__file__).parent / "data" / "corpora" / "terminal.jsonl.xz"
 SHAPES = {
@@ -62,7 +62,7 @@ class Bench:
 
     def engine(self, settings: StageSettings) -> TorchEngine:
         parallel = ParallelSettings(precision="bf16" if self.on_gpu else "fp32")
-        return TorchEngine(self.weights, settings, parallel, World(device=self.device))
+        return TorchEngine(self.weights, settings, parallel, Ranks(device=self.device))
 
     def peer(self, experts: str = "grouped_mm", dtype: torch.dtype | None = None) -> Any:
         options = {"dtype": dtype or self.dtype, "experts_implementation": experts}

@@ -7,7 +7,7 @@ import torch
 
 from benchmarks.speed.bench import Bench, table
 from benchmarks.speed.training import every_turn, groups, our_pass
-from nextstate.engine.throughput import training_flops
+from nextstate.engine.metrics import training_flops
 from nextstate.kernels.cross_entropy import linear_logprobs
 from nextstate.model.forest import shared_size
 

@@ -15,8 +15,7 @@ from nextstate.data.rendering import Renderer
 from nextstate.data.tokenizer import train_tokenizer
 from nextstate.data.trajectory import Trajectory, Turn, read_trajectories
 from nextstate.engine.settings import StageSettings
-from nextstate.engine.stage import NextToken
-from nextstate.engine.update import run_update
+from nextstate.engine.stage import NextToken, run_update
 from nextstate.envs.policy import WORDS
 from nextstate.model.checkpoint import Progress
 from nextstate.model.forest import Sample, common_prefix

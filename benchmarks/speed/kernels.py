@@ -13,7 +13,7 @@ from torch import Tensor
 
 from benchmarks.speed.bench import Bench, table
 from benchmarks.speed.training import groups, our_pass
-from nextstate.engine.throughput import training_flops
+from nextstate.engine.metrics import training_flops
 from nextstate.kernels.attention import forest_attention
 from nextstate.kernels.convolution import causal_conv
 from nextstate.kernels.cross_entropy import linear_logprobs

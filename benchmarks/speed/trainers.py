@@ -18,9 +18,8 @@ from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from benchmarks.speed.bench import Bench, Result
 from benchmarks.speed.inference import terminal_log
 from benchmarks.speed.training import every_turn, group_shape
-from nextstate.engine.stage import NextToken
-from nextstate.engine.throughput import training_flops
-from nextstate.engine.update import run_update
+from nextstate.engine.metrics import training_flops
+from nextstate.engine.stage import NextToken, run_update
 from nextstate.model.checkpoint import Progress
 from nextstate.model.generation import generate
 from nextstate.model.sampler import Request

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.speed.bench import Bench, Result
-from nextstate.engine.throughput import training_flops
+from nextstate.engine.metrics import training_flops
 from nextstate.model.forest import Sample
 from nextstate.model.language_model import LanguageModel
 

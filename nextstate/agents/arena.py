@@ -10,11 +10,10 @@ from random import Random
 
 import torch
 
-from nextstate.agents.policy import Policy
+from nextstate.agents.policy import AgentRenderer, Policy, Transcript, system_prompt
 from nextstate.agents.shared_answers import SharedAnswers
 from nextstate.agents.task_env import DONE, TaskEnv
 from nextstate.agents.tasks import Task
-from nextstate.agents.transcript import AgentRenderer, Transcript, system_prompt
 from nextstate.data.prompting import Start
 from nextstate.data.trajectory import Trajectory
 from nextstate.envs.real import EnvironmentFailed, RealEnvironment
@@ -26,7 +25,7 @@ REAL_AT_ONCE, SIMULATED_AT_ONCE = 16, 64
 
 
 @dataclass(eq=False)
-class Rollout:
+class Attempt:
     task: Task
     transcript: Transcript = field(default_factory=Transcript)
     trajectory: Trajectory | None = None
@@ -41,7 +40,7 @@ class Rollout:
         return self.reward is not None or bool(self.failure)
 
 
-def tally(rollouts: Sequence[Rollout]) -> Counter[str]:
+def tally(rollouts: Sequence[Attempt]) -> Counter[str]:
     counts = Counter(episodes=len(rollouts))
     for each in rollouts:
         counts.update(solved=int(each.reward or 0), failed=int(bool(each.failure)), cut_off=int(each.cut_off))
@@ -62,11 +61,11 @@ class Arena:
 
     def play(
         self, policy: Policy, tasks: Sequence[Task], seed: str, advance: Callable[[int], None] = lambda _: None
-    ) -> list[Rollout]:
+    ) -> list[Attempt]:
         """One episode of each task."""
         random, size = Random(seed), self._at_once
         torch.manual_seed(random.getrandbits(62))
-        rollouts = [Rollout(task) for task in tasks]
+        rollouts = [Attempt(task) for task in tasks]
         # Episodes of one task meet the same faults, so that their rewards differ by the agent's actions alone.
         seeds = {task.id: random.getrandbits(62) for task in tasks}
         for start in range(0, len(tasks), size):
@@ -138,7 +137,7 @@ def _contained(domain: str) -> RealEnvironment:
 class _Seat:
     """One episode, on a thread of its own: some environments must stay on the thread that started them."""
 
-    def __init__(self, environment: TaskEnv, rollout: Rollout, renderer: AgentRenderer):
+    def __init__(self, environment: TaskEnv, rollout: Attempt, renderer: AgentRenderer):
         self._environment, self.rollout, self._renderer = environment, rollout, renderer
         self.thread = ThreadPoolExecutor(1, "episode")
         self.unread: list[int] = []

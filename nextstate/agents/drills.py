@@ -14,10 +14,9 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from nextstate.agents.muon import Muon
-from nextstate.agents.policy import Policy
+from nextstate.agents.policy import Policy, Transcript, system_prompt
 from nextstate.agents.task_env import DONE
 from nextstate.agents.tasks import Task
-from nextstate.agents.transcript import Transcript, system_prompt
 from nextstate.data.tokenizer import train_tokenizer
 from nextstate.data.trajectory import Trajectory, Turn
 from nextstate.envs.policy import WORDS

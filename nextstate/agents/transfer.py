@@ -15,8 +15,7 @@ from nextstate.agents.drills import drill, fresh_policy
 from nextstate.agents.grpo import is_small, train
 from nextstate.agents.policy import Policy
 from nextstate.agents.settings import FRESH, REAL, AgentSettings
-from nextstate.agents.tasks import Task, read_tasks
-from nextstate.agents.terminal_tasks import terminal_tasks
+from nextstate.agents.tasks import Task, read_tasks, terminal_tasks
 from nextstate.atomic import write_json
 from nextstate.data.trajectory import Trajectory, read_trajectories, write_trajectories
 from nextstate.errors import UserError, import_extra

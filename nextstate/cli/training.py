@@ -65,12 +65,12 @@ def prepare(
     """Filter, split, mask and tokenise the recipe's data into a run folder."""
     recipe = load_recipe(recipes, settings or [])
     from nextstate.data.preparation.run import prepare_shard
-    from nextstate.engine.world import World
+    from nextstate.engine.world import Ranks
     from nextstate.runs.folder import RunFolder
     from nextstate.runs.pipeline import open_run, teach_ahead, tokenizer_source
 
     if shard is None:
-        with open_run(recipe, out, World()) as folder:
+        with open_run(recipe, out, Ranks()) as folder:
             return teach_ahead(recipe, folder) if teach else None
     if teach:
         raise UserError("--teach needs all the data, so give it to the run that merges, without --shard")

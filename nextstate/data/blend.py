@@ -7,8 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
-from nextstate.data import megatron
-from nextstate.data.token_store import Document
+from nextstate.data.token_store import Document, megatron_interleave
 from nextstate.progress import notice
 
 LARGE_EPOCH = 500_000
@@ -57,7 +56,7 @@ class Blend:
             return np.zeros(self.epoch, np.int16), np.arange(self.epoch)
         if self.epoch >= LARGE_EPOCH:
             if find_spec("megatron"):
-                return megatron.interleave(self._sizes)
+                return megatron_interleave(self._sizes)
             notice(f"Blending {self.epoch:,} documents in Python. The extra `megatron` gives the same order faster.")
         return interleave_reference(self._sizes)
 

@@ -4,13 +4,17 @@ Two trajectories are near duplicates when MinHash puts their observations' 16-by
 0.9, and their numbered actions at 0.8. The second test keeps apart episodes that do different things on one screen.
 """
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from hashlib import sha256
 from zlib import crc32
 
 import numpy as np
+from pydantic import BaseModel
 
+from nextstate.data.pools import task_hash
 from nextstate.data.trajectory import Trajectory
+from nextstate.hashing import text_digest
 
 TEXT_BINS, ACTION_BINS = 64, 32
 TEXT_MATCHES, ACTION_MATCHES = 58, 26
@@ -105,3 +109,44 @@ def few_shot_turns(opening: Callable[[int], np.ndarray], tasks: np.ndarray, rows
         rows, began = rows[shared], began[shared]
         turns[rows] = length if length > 1 else 0
     return turns
+
+
+_DISTINCTIVE_CHARACTERS = 64
+
+
+def _turn_hashes(trajectory: Trajectory) -> set[int]:
+    """A long observation counts alone, since a benchmark may frame the same action in another way."""
+    texts = (
+        turn.observation if len(turn.observation) >= _DISTINCTIVE_CHARACTERS else f"{turn.action}\0{turn.observation}"
+        for turn in trajectory.turns
+    )
+    return {text_digest("".join(text.split())) for text in texts}
+
+
+class Benchmark(BaseModel):
+    tasks: set[int] = set()
+    sizes: list[int] = []
+    """Each episode's number of different turns."""
+    episodes: dict[int, list[int]] = {}
+    """For each turn's hash, the episodes that hold it."""
+
+    def add(self, trajectories: Iterable[Trajectory]) -> None:
+        for trajectory in trajectories:
+            if trajectory.task.strip():
+                self.tasks.add(task_hash(trajectory))
+            hashes = _turn_hashes(trajectory)
+            # A lone `pwd` would match half of any corpus.
+            if len(hashes) > 1 or any(len(turn.observation) >= _DISTINCTIVE_CHARACTERS for turn in trajectory.turns):
+                for turn in hashes:
+                    self.episodes.setdefault(turn, []).append(len(self.sizes))
+                self.sizes.append(len(hashes))
+
+    def overlaps(self, trajectory: Trajectory) -> bool:
+        if task_hash(trajectory) in self.tasks:
+            return True
+        hashes = _turn_hashes(trajectory)
+        shared = Counter(episode for turn in hashes for episode in self.episodes.get(turn, ()))
+        return any(
+            count >= min(2, self.sizes[episode]) and 2 * count >= min(len(hashes), self.sizes[episode])
+            for episode, count in shared.items()
+        )

@@ -12,11 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nextstate.engine.collectives import all_to_all
+from nextstate.engine.world import all_to_all
 from nextstate.kernels.segments import Segments
-from nextstate.model.forest import Forest, Sample
+from nextstate.model.forest import DeltaHeads, Forest, ForestMixer, Sample
 from nextstate.model.language_model import LanguageModel, Scores
-from nextstate.model.mixer import DeltaHeads, ForestMixer
 
 
 def score_in_slices(

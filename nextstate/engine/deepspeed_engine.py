@@ -18,11 +18,10 @@ import torch
 from torch import Tensor, nn
 
 from nextstate.engine.engine import Engine
-from nextstate.engine.optimizer import Optimizer, decays
+from nextstate.engine.optimizer import Optimizer, Shard, decays
 from nextstate.engine.saving import Piece
 from nextstate.engine.settings import ParallelSettings, StageSettings
-from nextstate.engine.shards import Shard
-from nextstate.engine.world import World
+from nextstate.engine.world import Ranks
 from nextstate.engine.zero_state import FlatAdamW, Fragment, fragments
 from nextstate.errors import import_extra
 from nextstate.model.checkpoint import Checkpoint
@@ -36,7 +35,7 @@ _SAMPLER = -1  # stands among the ids of the modules that are using a parameter
 
 
 class DeepSpeedEngine(Engine):
-    def __init__(self, source: Weights, settings: StageSettings, parallel: ParallelSettings, world: World):
+    def __init__(self, source: Weights, settings: StageSettings, parallel: ParallelSettings, world: Ranks):
         super().__init__(source, settings, parallel, world)
         deepspeed = _start_deepspeed(world)
         self.model = model = build(source, frozen_dtype=self.dtype)
@@ -170,7 +169,7 @@ class _Scorer(nn.Module):
         return self.model.score(samples, temperature)
 
 
-def _start_deepspeed(world: World) -> ModuleType:
+def _start_deepspeed(world: Ranks) -> ModuleType:
     os.environ.setdefault("DS_ACCELERATOR", world.device.type)
     os.environ.setdefault("LOCAL_RANK", "0")
     deepspeed = import_extra("deepspeed", "deepspeed")
@@ -216,7 +215,7 @@ def _config(parallel: ParallelSettings, dtype: torch.dtype, device: torch.device
     }
 
 
-def _withhold(model: LanguageModel, world: World) -> list[Shard]:
+def _withhold(model: LanguageModel, world: Ranks) -> list[Shard]:
     """ZeRO casts all that it finds, so the few parameters that must stay in fp32 become plain attributes."""
     shards = []
     for name, parameter in list(model.named_parameters()):

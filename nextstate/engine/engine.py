@@ -1,6 +1,7 @@
 """What the loop needs of an engine: a model that is laid out over the ranks, and a way to update and store it."""
 
 import ctypes
+import heapq
 import platform
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -10,16 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nextstate.engine.packing import divide
 from nextstate.engine.saving import Piece
 from nextstate.engine.settings import ParallelSettings, StageSettings
-from nextstate.engine.stage import Tree
-from nextstate.engine.world import World
+from nextstate.engine.world import Ranks
 from nextstate.model.checkpoint import Checkpoint
 from nextstate.model.forest import Sample, shared_size
 from nextstate.model.language_model import LanguageModel, Scores
 from nextstate.model.weights import Shapes, Weights
 
+Tree = Sequence[Sample]
+"""Samples with a common prefix. They are never split between micro-batches."""
 IDLE = [Sample(np.zeros(2, dtype=np.int64), np.array([False, True]))]
 """What a rank with no work runs, with no weight, so that it joins every collective."""
 
@@ -29,7 +30,7 @@ class Engine(ABC):
     shapes: Shapes
     """Of the whole model, whatever this rank holds."""
 
-    def __init__(self, source: Weights, settings: StageSettings, parallel: ParallelSettings, world: World):
+    def __init__(self, source: Weights, settings: StageSettings, parallel: ParallelSettings, world: Ranks):
         self.source, self.settings, self.parallel, self.world = source, settings, parallel, world
         self.dtype = compute_dtype(parallel.precision, world.device)
         if world.device.type == "cpu":
@@ -94,3 +95,30 @@ def keep_freed_memory() -> None:
         trim_threshold, mmap_threshold = -1, -3
         ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 28)
         ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+
+
+def divide(sizes: Sequence[int], ranks: int, budget: int) -> list[list[list[int]]]:
+    """For each rank, its micro-batches, as indices into `sizes`.
+
+    Every forward pass is a collective, so all ranks get the same number of micro-batches, some perhaps empty. Ranks
+    wait for each other at every layer, so the passes that run at the same time are alike in size. A micro-batch
+    holds at most `budget` tokens, unless one tree alone is larger.
+    """
+    largest_first = sorted(range(len(sizes)), key=lambda index: -sizes[index])
+    rounds = max(1, -(-sum(min(size, budget) for size in sizes) // (ranks * budget)))
+    while True:
+        bins: list[tuple[int, int, list[int]]] = [(0, number, []) for number in range(rounds * ranks)]
+        for index in largest_first:
+            load, number, members = bins[0]
+            if members and load + sizes[index] > budget:
+                break
+            heapq.heapreplace(bins, (load + sizes[index], number, [*members, index]))
+        else:
+            break
+        rounds += 1
+    batches = [sorted(members) for _, _, members in sorted(bins, reverse=True)]
+    # Dealt back and forth, so that no rank takes the largest of every round.
+    dealt = [
+        batches[start : start + ranks][:: -1 if start // ranks % 2 else 1] for start in range(0, len(batches), ranks)
+    ]
+    return [list(batches) for batches in zip(*dealt, strict=True)]

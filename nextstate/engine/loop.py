@@ -9,13 +9,11 @@ from pathlib import Path
 from statistics import fmean
 
 from nextstate.engine.engine import Engine
-from nextstate.engine.metrics import MetricsLog
+from nextstate.engine.metrics import MetricsLog, utilisation
 from nextstate.engine.saving import checkpoints, save_checkpoint
 from nextstate.engine.settings import LoggingSettings, StageSettings
-from nextstate.engine.stage import Stage, Stalled
-from nextstate.engine.throughput import utilisation
-from nextstate.engine.update import run_update
-from nextstate.engine.world import World
+from nextstate.engine.stage import Stage, Stalled, run_update
+from nextstate.engine.world import Ranks
 from nextstate.errors import Interrupted, UserError
 from nextstate.model.checkpoint import Checkpoint, Progress
 from nextstate.progress import notice
@@ -122,7 +120,7 @@ def _status(metrics: dict[str, float]) -> str:
 
 
 @contextmanager
-def resumable(world: World, work: str) -> Iterator[Callable[[], None]]:
+def resumable(world: Ranks, work: str) -> Iterator[Callable[[], None]]:
     """For long work before a stage's first step. Call the result between pieces that are safe on disk.
 
     After Slurm's warning it stops as the loop does, so that the job is requeued. Other signals act at once.

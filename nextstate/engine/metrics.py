@@ -3,13 +3,22 @@
 import json
 import math
 import os
+import resource
+import sys
+from collections.abc import Sequence
 from pathlib import Path
 
+import torch
 from tensorboardX import SummaryWriter
 
 from nextstate.atomic import write_text
+from nextstate.engine.engine import Engine, Tree
 from nextstate.engine.settings import LoggingSettings
 from nextstate.errors import import_extra
+from nextstate.model.config import ModelConfig
+from nextstate.model.forest import shared_spans
+from nextstate.model.hybrid import HybridModel
+from nextstate.model.weights import Shapes
 
 
 class MetricsLog:
@@ -46,3 +55,44 @@ class MetricsLog:
         self._board.close()
         if self._wandb:
             self._wandb.finish()
+
+
+# Dense bf16 peaks from NVIDIA's data sheets. The first name that matches counts.
+_PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "B200": 2250, "A100": 312}
+
+
+def model_flops(engine: Engine, trees: Sequence[Tree]) -> float:
+    """0 for a model of another architecture."""
+    return training_flops(engine.model.config, engine.shapes, trees) if isinstance(engine.model, HybridModel) else 0.0
+
+
+def training_flops(config: ModelConfig, shapes: Shapes, trees: Sequence[Tree]) -> float:
+    """The matrix arithmetic of one forward and backward pass. Shared prefixes count once, and recomputation never."""
+    spans = [span for tree in trees for span in shared_spans(tree)]
+    tokens = sum(stop - start for start, stop in spans)
+    targets = sum(sample.targets for tree in trees for sample in tree)
+    pairs = sum(stop * stop - start * start for start, stop in spans) / 2
+    attending = sum(map(config.attends, range(config.num_hidden_layers)))
+    state = config.linear_num_value_heads * config.linear_key_head_dim * config.linear_value_head_dim
+    body = config.active(shapes) - config.vocab_size * config.hidden_size * (2 - config.tie_word_embeddings)
+    return 6.0 * (
+        tokens * (body + 3 * state * (config.num_hidden_layers - attending))
+        + targets * config.vocab_size * config.hidden_size
+        + 2 * pairs * attending * config.num_attention_heads * config.head_dim
+    )
+
+
+def utilisation(engine: Engine, flops: float, seconds: float) -> dict[str, float]:
+    """`mfu` is given only for a GPU whose peak is known."""
+    device = engine.world.device
+    if device.type == "cuda":
+        memory, name = torch.cuda.max_memory_allocated(device), torch.cuda.get_device_name(device)
+    else:
+        unit = 1 if sys.platform == "darwin" else 1024
+        memory, name = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit, ""
+    figures = {"memory_gib": max(engine.world.gather(memory)) / 2**30}
+    if flops:
+        figures["tflops_per_rank"] = flops / seconds / engine.world.size / 1e12
+        if peak := next((peak for known, peak in _PEAK_TFLOPS.items() if known in name), None):
+            figures["mfu"] = figures["tflops_per_rank"] / peak
+    return figures

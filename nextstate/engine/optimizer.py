@@ -1,18 +1,47 @@
-"""AdamW and Muon, on this rank's rows of each parameter.
+"""This rank's part of each parameter.
 
-Muon replaces a matrix's momentum by the nearest orthogonal matrix (Jordan et al., 2024). Scaled by
-0.2 sqrt(longer side), its update is as large as AdamW's (Liu et al., 2025). Each expert is a matrix of its own.
+FSDP and expert parallelism both cut along the first dimension, so a rank always holds one run of rows. Loading,
+the optimisers and checkpoints work on those rows as plain tensors, and need know nothing else of the layout.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim.adamw import adamw
 
 from nextstate.engine.settings import StageSettings
-from nextstate.engine.shards import Shard
+
+
+def local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+@dataclass(frozen=True)
+class Shard:
+    name: str
+    parameter: nn.Parameter
+    shape: tuple[int, ...]
+    """Of the whole parameter."""
+    start: int = 0
+    primary: bool = True
+    """Of the ranks that hold these same rows, this is the one that counts and saves them."""
+
+    @property
+    def value(self) -> Tensor:
+        return local(self.parameter.detach())
+
+    @property
+    def grad(self) -> Tensor:
+        assert self.parameter.grad is not None, f"{self.name} took no part in the loss"
+        return local(self.parameter.grad)
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.start, self.start + len(self.value))
+
 
 BETAS, EPSILON = (0.9, 0.95), 1e-8
 ADAMW_SLOTS = ("exp_avg", "exp_avg_sq")

@@ -8,9 +8,9 @@ from pathlib import Path
 from torch import Tensor
 
 from nextstate.atomic import flush, publish
-from nextstate.engine.world import World
+from nextstate.engine.world import Ranks
 from nextstate.errors import UserError
-from nextstate.model.checkpoint import MANIFEST, Manifest, Progress
+from nextstate.model.checkpoint import MANIFEST, CheckpointManifest, Progress
 from nextstate.model.tensor_files import write_files
 from nextstate.model.weights import Shapes, Weights
 
@@ -24,7 +24,7 @@ def save_checkpoint(
     source: Weights,
     shapes: Shapes,
     progress: Progress,
-    world: World,
+    world: Ranks,
     describe: Callable[[Path], None] | None = None,
 ) -> None:
     """Every rank calls this with its own pieces. The folder appears only when all of them are on disk.
@@ -38,7 +38,7 @@ def save_checkpoint(
         source.write_descriptions(scratch)
         if describe:
             describe(scratch)
-        manifest = Manifest(progress=progress, dtypes=source.layout.dtypes, tied=source.layout.tied)
+        manifest = CheckpointManifest(progress=progress, dtypes=source.layout.dtypes, tied=source.layout.tied)
         (scratch / MANIFEST).write_text(manifest.model_dump_json())
 
     def tensors() -> Iterator[tuple[str, Tensor]]:

@@ -11,12 +11,11 @@ from torch.distributed.tensor import DTensor
 
 from nextstate.engine.context_parallel import score_in_slices
 from nextstate.engine.engine import Engine
-from nextstate.engine.optimizer import Optimizer
+from nextstate.engine.optimizer import Optimizer, Shard
 from nextstate.engine.saving import Piece
 from nextstate.engine.settings import ParallelSettings, StageSettings
 from nextstate.engine.sharding import shard_model
-from nextstate.engine.shards import Shard
-from nextstate.engine.world import World
+from nextstate.engine.world import Ranks
 from nextstate.model.checkpoint import Checkpoint
 from nextstate.model.forest import Sample
 from nextstate.model.language_model import Scores
@@ -25,7 +24,7 @@ from nextstate.model.weights import Weights
 
 
 class TorchEngine(Engine):
-    def __init__(self, source: Weights, settings: StageSettings, parallel: ParallelSettings, world: World):
+    def __init__(self, source: Weights, settings: StageSettings, parallel: ParallelSettings, world: Ranks):
         super().__init__(source, settings, parallel, world)
         self.model = model = build(source, frozen_dtype=self.dtype)
         model.compute_dtype, model.recompute = self.dtype, parallel.recompute

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -21,7 +21,7 @@ _PATIENCE = timedelta(hours=4)
 
 
 @dataclass(frozen=True)
-class World:
+class Ranks:
     rank: int = 0
     size: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009
@@ -78,7 +78,7 @@ class World:
 
 
 @contextmanager
-def join_world() -> Iterator[World]:
+def join_world() -> Iterator[Ranks]:
     """Join the ranks that torchrun started, if it did."""
     device = torch.device("cpu")
     if torch.cuda.is_available():
@@ -86,10 +86,28 @@ def join_world() -> Iterator[World]:
         torch.cuda.set_device(device)
     if "RANK" in os.environ and not dist.is_initialized():
         dist.init_process_group(_backend(device), timeout=_PATIENCE)
-    yield World(dist.get_rank(), dist.get_world_size(), device) if dist.is_initialized() else World(device=device)
+    yield Ranks(dist.get_rank(), dist.get_world_size(), device) if dist.is_initialized() else Ranks(device=device)
     if dist.is_initialized():
         dist.destroy_process_group()
 
 
 def _backend(device: torch.device) -> str:
     return "nccl" if device.type == "cuda" else "gloo"
+
+
+def all_to_all(x: Tensor, sending: list[int], receiving: list[int], group: dist.ProcessGroup) -> Tensor:
+    """Send `sending[i]` consecutive rows to rank i, and return the rows that arrive, in the order of ranks."""
+    return _AllToAll.apply(x, sending, receiving, group)
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, sending: list[int], receiving: list[int], group: dist.ProcessGroup) -> Tensor:
+        ctx.way_back = receiving, sending, group
+        output = x.new_empty(sum(receiving), *x.shape[1:])
+        dist.all_to_all_single(output, x.contiguous(), receiving, sending, group)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return all_to_all(grad, *ctx.way_back), None, None, None

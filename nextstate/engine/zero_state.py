@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from nextstate.engine.optimizer import ADAMW_SLOTS, adamw_step
 from nextstate.engine.saving import Piece
-from nextstate.engine.world import World
+from nextstate.engine.world import Ranks
 from nextstate.model.weights import Shapes, Weights
 
 Clipping = Callable[[], float | None]
@@ -81,7 +81,7 @@ class Fragment:
             stored = source.read(self.name + suffix, self.shape, rows)
             self.tensors[suffix].copy_(stored.flatten()[skipped : skipped + count])
 
-    def rows(self, world: World) -> Iterator[Piece]:
+    def rows(self, world: Ranks) -> Iterator[Piece]:
         """The rows that begin here. Every rank calls this at once, but may read the result later, or never."""
         width, count = math.prod(self.shape[1:]), len(self.tensors[""])
         lead, stop = min(count, -self.start % width), self.start + count

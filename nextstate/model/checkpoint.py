@@ -16,9 +16,8 @@ from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
 from nextstate.errors import UserError, describe_invalid
-from nextstate.model.pretrained import read_json
 from nextstate.model.tensor_files import TensorFiles
-from nextstate.model.weights import Layout, Weights, read_descriptions
+from nextstate.model.weights import Layout, Weights, read_descriptions, read_json
 
 VERSION = 1
 MANIFEST = "checkpoint.json"
@@ -35,7 +34,7 @@ class Progress(BaseModel):
     expert_load: list[list[float]] | None = None
 
 
-class Manifest(BaseModel):
+class CheckpointManifest(BaseModel):
     version: int = VERSION
     progress: Progress
     dtypes: dict[str, str]
@@ -49,7 +48,7 @@ class Checkpoint(Weights):
         if stored.get("version") != VERSION:
             raise UserError(f"{folder} has checkpoint format {stored.get('version')}, not {VERSION}; upgrade nextstate")
         try:
-            manifest = Manifest.model_validate(stored)
+            manifest = CheckpointManifest.model_validate(stored)
         except ValidationError as error:
             raise UserError(f"{folder / MANIFEST} is damaged: {describe_invalid(error)}") from None
         self.progress, self.layout = manifest.progress, Layout(manifest.dtypes, manifest.tied)

@@ -114,3 +114,50 @@ class ModelConfig(Settings):
                 "partial_rotary_factor": self.partial_rotary_factor,
             },
         }
+
+
+_35B = ModelConfig()
+_397B = ModelConfig(
+    hidden_size=4096,
+    num_hidden_layers=60,
+    num_attention_heads=32,
+    linear_num_value_heads=64,
+    num_experts=512,
+    num_experts_per_tok=10,
+    moe_intermediate_size=1024,
+    shared_expert_intermediate_size=1024,
+)
+_DENSE = ModelConfig(
+    hidden_size=1024,
+    num_hidden_layers=24,
+    num_attention_heads=8,
+    linear_num_value_heads=16,
+    num_experts=0,
+    intermediate_size=3584,
+    tie_word_embeddings=True,
+)
+
+RELEASED = {
+    "Qwen/Qwen3.5-35B-A3B-Base": _35B,
+    "Qwen/Qwen3.5-35B-A3B": _35B,
+    "Qwen/Qwen-AgentWorld-35B-A3B": _35B,
+    "Qwen/Qwen3.5-397B-A17B": _397B,
+    "Qwen/Qwen3.5-0.8B-Base": _DENSE,
+}
+
+
+class ModelSettings(Settings):
+    init: str = ""
+    """A Hugging Face folder, a hub id, a run folder or a checkpoint to start from. Empty starts from scratch."""
+    shape: ModelConfig = ModelConfig()
+    """For a model from scratch, under the names of Qwen3.5's `config.json`. The tokenizer decides `vocab_size`."""
+    lora_rank: NonNegativeInt = 0
+    """Train LoRA adapters of this rank, on the linear layers and on every expert. 0 trains all weights."""
+    lora_alpha: PositiveFloat = 32
+    """An adapter's output is scaled by `lora_alpha / lora_rank`."""
+
+    @model_validator(mode="after")
+    def _lora_needs_a_base(self) -> Self:
+        if self.lora_rank and not self.init:
+            raise ValueError("lora_rank needs a pretrained model to adapt; set model.init")
+        return self

@@ -16,8 +16,8 @@ from torch.nn.utils.rnn import pad_sequence
 from nextstate.kernels.convolution import causal_conv, causal_conv_step
 from nextstate.kernels.delta_rule import delta_rule, delta_rule_step
 from nextstate.kernels.segments import Segments
+from nextstate.model.forest import DeltaHeads
 from nextstate.model.hybrid import HybridModel
-from nextstate.model.mixer import DeltaHeads
 from nextstate.model.state import State
 
 _GROWTH = 32  # tokens of room added to the rows' own keys and values at a time

@@ -10,11 +10,10 @@ from torch.utils.checkpoint import checkpoint
 
 from nextstate.kernels.cross_entropy import linear_logprobs
 from nextstate.model.config import ModelConfig
-from nextstate.model.forest import Forest, Sample
+from nextstate.model.forest import Forest, ForestMixer, Mixer, Sample
 from nextstate.model.language_model import LanguageModel, Scores
 from nextstate.model.layers import MLP, GatedAttention, GatedDeltaNet, RMSNorm, Weight
-from nextstate.model.mixer import ForestMixer, Mixer
-from nextstate.model.moe import MixtureOfExperts, Routing
+from nextstate.model.moe import MixtureOfExperts, RouterTotals
 
 
 class Layer(nn.Module):
@@ -31,8 +30,8 @@ class Layer(nn.Module):
 
     def forward(
         self, x: Tensor, mixer: Mixer, multiplicity: Tensor | None, rows: Tensor | None
-    ) -> tuple[Tensor, Routing | None]:
-        """Routing is returned, not stored, so that it stays in the graph when the layer is recomputed."""
+    ) -> tuple[Tensor, RouterTotals | None]:
+        """RouterTotals is returned, not stored, so that it stays in the graph when the layer is recomputed."""
         x = x + (self.self_attn if self.attends else self.linear_attn)(self.input_layernorm(x), mixer)
         kept = x if rows is None else x.index_select(0, rows)
         if isinstance(self.mlp, MLP):
@@ -87,7 +86,7 @@ class HybridModel(LanguageModel):
         head = (self.lm_head or self.model.embed_tokens).weight.to(x.dtype)
         if labels is None:
             return F.linear(x, head).float()
-        routing = Routing(*map(torch.stack, zip(*routings, strict=True))) if routings else None
+        routing = RouterTotals(*map(torch.stack, zip(*routings, strict=True))) if routings else None
         return Scores(*linear_logprobs(x, head, labels, temperature), routing)
 
     def score(self, samples: Sequence[Sample], temperature: float = 1.0) -> Scores:

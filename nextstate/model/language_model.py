@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from nextstate.model.forest import Sample
-from nextstate.model.moe import Routing
+from nextstate.model.moe import RouterTotals
 
 
 class Scores(NamedTuple):
     logprobs: Tensor
     """[N] The targets of the first sample, then of the second, and so on."""
     entropy: Tensor
-    routing: Routing | None = None
+    routing: RouterTotals | None = None
 
 
 class LanguageModel(nn.Module, ABC):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from nextstate.kernels.norm import rms_norm
 from nextstate.model.config import ModelConfig
-from nextstate.model.mixer import DeltaHeads, Mixer
+from nextstate.model.forest import DeltaHeads, Mixer
 
 
 class Weight(nn.Module):

@@ -7,15 +7,12 @@ from typing import Any
 import torch
 
 from nextstate.errors import UserError
-from nextstate.model import adapter, checkpoint
-from nextstate.model.config import MODEL_TYPES, ModelConfig
+from nextstate.model import checkpoint, lora
+from nextstate.model.config import MODEL_TYPES, RELEASED, ModelConfig
 from nextstate.model.hybrid import HybridModel
 from nextstate.model.language_model import LanguageModel
-from nextstate.model.lora import add_lora
-from nextstate.model.pretrained import Pretrained, read_json
-from nextstate.model.released import RELEASED
 from nextstate.model.tensor_files import TensorFiles
-from nextstate.model.weights import Weights, read_descriptions
+from nextstate.model.weights import Pretrained, Weights, read_descriptions, read_json
 
 # Small, and sensitive to rounding: the released checkpoints keep these in fp32 too.
 KEPT_IN_FP32 = ("A_log", "dt_bias", "linear_attn.norm.weight")
@@ -25,7 +22,7 @@ def locate(source: str | Path, weights: bool = True) -> Path:
     """The Hugging Face folder that `source` means. A run folder means its last finished stage."""
     path = Path(source).expanduser()
     for folder in (path, path / "model", *(path / stage / "model" for stage in ("gspo", "sft", "cpt"))):
-        if (folder / "config.json").is_file() or (folder / adapter.CONFIG).is_file():
+        if (folder / "config.json").is_file() or (folder / lora.CONFIG).is_file():
             return folder
     if (path / "recipe.toml").exists():
         raise UserError(f"{path} has no finished stage yet; run the same training command again to finish one")
@@ -43,15 +40,13 @@ def locate(source: str | Path, weights: bool = True) -> Path:
 def open_weights(folder: Path) -> Weights:
     """The weights in a Hugging Face folder, a PEFT adapter's folder or a training checkpoint."""
     stored = checkpoint.Checkpoint(folder) if (folder / checkpoint.MANIFEST).exists() else None
-    if (folder / adapter.CONFIG).exists():
-        peft = read_json(folder / adapter.CONFIG)
+    if (folder / lora.CONFIG).exists():
+        peft = read_json(folder / lora.CONFIG)
         base = open_merged(locate(peft["base_model_name_or_path"]))
         if stored:
-            return adapter.Adapted(base, peft, stored.read, stored.descriptions())
-        tensors = TensorFiles([folder / adapter.TENSORS])
-        adapted = adapter.Adapted(
-            base, peft, adapter.peft_reader(tensors), base.descriptions() | read_descriptions(folder)
-        )
+            return lora.Adapted(base, peft, stored.read, stored.descriptions())
+        tensors = TensorFiles([folder / lora.TENSORS])
+        adapted = lora.Adapted(base, peft, lora.peft_reader(tensors), base.descriptions() | read_descriptions(folder))
         adapted.check(skeleton(base.config).shapes, tensors.shapes)
         return adapted
     if stored:
@@ -65,7 +60,7 @@ def open_weights(folder: Path) -> Weights:
 
 def open_merged(folder: Path) -> Weights:
     weights = open_weights(folder)
-    return adapter.Merged(weights) if isinstance(weights, adapter.Adapted) else weights
+    return lora.Merged(weights) if isinstance(weights, lora.Adapted) else weights
 
 
 def read_config(source: str | Path) -> dict[str, Any]:
@@ -75,7 +70,7 @@ def read_config(source: str | Path) -> dict[str, Any]:
     folder = locate(source, weights=False)
     if (folder / "config.json").exists():
         return read_json(folder / "config.json")
-    return read_config(read_json(folder / adapter.CONFIG)["base_model_name_or_path"])
+    return read_config(read_json(folder / lora.CONFIG)["base_model_name_or_path"])
 
 
 def hybrid_config(config: dict[str, Any]) -> ModelConfig | None:
@@ -99,7 +94,7 @@ def build(weights: Weights, frozen_dtype: torch.dtype = torch.float32) -> Langua
     for name, buffer in model.named_buffers():
         if (stored := weights.buffer(name)) is not None:
             buffer.copy_(stored)
-    if isinstance(weights, adapter.Adapted):
+    if isinstance(weights, lora.Adapted):
         with_adapters(model, weights.rank, weights.scale, frozen_dtype)
     return model
 
@@ -107,7 +102,7 @@ def build(weights: Weights, frozen_dtype: torch.dtype = torch.float32) -> Langua
 def with_adapters(model: LanguageModel, rank: int, scale: float, frozen_dtype: torch.dtype) -> None:
     """What is not trained needs no fp32 copy."""
     _cast(model, frozen_dtype)
-    add_lora(model, rank, scale)
+    lora.add_lora(model, rank, scale)
 
 
 def allocate(model: LanguageModel, device: torch.device) -> None:

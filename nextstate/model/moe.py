@@ -18,7 +18,7 @@ from nextstate.model.config import ModelConfig
 from nextstate.model.layers import MLP, Linear
 
 
-class Routing(NamedTuple):
+class RouterTotals(NamedTuple):
     """Sums over tokens, [E] for a layer and [L, E] for a model. A shared token counts once for each sequence."""
 
     importance: Tensor
@@ -58,7 +58,9 @@ class MixtureOfExperts(nn.Module):
         self.shared_expert = MLP(config.hidden_size, config.shared_expert_intermediate_size)
         self.shared_expert_gate = Linear(config.hidden_size, 1)
 
-    def forward(self, x: Tensor, multiplicity: Tensor | None, rows: Tensor | None) -> tuple[Tensor, Routing | None]:
+    def forward(
+        self, x: Tensor, multiplicity: Tensor | None, rows: Tensor | None
+    ) -> tuple[Tensor, RouterTotals | None]:
         """Every token is routed and counted, if `multiplicity` is given. Only `rows` pass through the experts."""
         logits = self.gate(x).float()
         choices = top_experts(logits, self.top_k)
@@ -66,7 +68,7 @@ class MixtureOfExperts(nn.Module):
         if multiplicity is not None:
             counts = multiplicity[:, None].expand_as(choices).flatten()
             load = logits.new_zeros(logits.shape[1]).scatter_add_(0, choices.flatten(), counts)
-            routing = Routing(multiplicity @ logits.softmax(-1), load)
+            routing = RouterTotals(multiplicity @ logits.softmax(-1), load)
         # A softmax over the chosen logits equals the softmax over all experts, cut to the top k and renormalised.
         weights = logits.gather(1, choices).softmax(-1)
         if rows is not None:

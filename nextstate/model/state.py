@@ -17,9 +17,8 @@ from nextstate.kernels.attention import forest_attention
 from nextstate.kernels.convolution import causal_conv, final_tails
 from nextstate.kernels.delta_rule import delta_rule
 from nextstate.kernels.segments import Indices, Segments
-from nextstate.model.forest import Forest
+from nextstate.model.forest import DeltaHeads, Forest
 from nextstate.model.hybrid import HybridModel
-from nextstate.model.mixer import DeltaHeads
 
 
 @dataclass(frozen=True, eq=False)

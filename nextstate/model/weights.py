@@ -7,7 +7,9 @@ loaded the source loads the result.
 """
 
 import json
+import math
 import re
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -16,7 +18,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nextstate.model.tensor_files import write_model_files
+from nextstate.errors import UserError
+from nextstate.model.config import ModelConfig
+from nextstate.model.tensor_files import INDEX, TensorFiles, write_model_files
 from nextstate.progress import progress
 
 Shapes = dict[str, tuple[int, ...]]
@@ -109,3 +113,71 @@ class Weights(ABC):
 def read_descriptions(folder: Path) -> dict[str, bytes]:
     files = (path for path in sorted(folder.iterdir()) if path.suffix in _DESCRIPTIONS)
     return {path.name: path.read_bytes() for path in files if not path.name.endswith(".index.json")}
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"cannot read {path}: {error}") from error
+
+
+class Pretrained(Weights):
+    def __init__(self, folder: Path):
+        self.folder = folder
+        self.config = read_json(folder / "config.json")
+        indexed = (folder / INDEX).exists()
+        names = sorted(set(read_json(folder / INDEX)["weight_map"].values())) if indexed else ["model.safetensors"]
+        if not indexed and not (folder / names[0]).exists():
+            raise UserError(
+                f"{folder} has no model.safetensors. Weights load from safetensors only: convert them first"
+            )
+        self._tensors = TensorFiles(folder / name for name in names)
+        tied = self.config.get("tie_word_embeddings", self.config.get("text_config", {}).get("tie_word_embeddings"))
+        self.layout = Layout(self._tensors.dtypes, bool(tied))
+
+    def read(self, name: str, shape: tuple[int, ...], rows: slice = slice(None)) -> Tensor:
+        keys = self.layout.keys(name, shape[0])
+        if isinstance(keys, str):
+            return self._read(keys, shape, rows)
+        part = (shape[1] // len(keys[0]), shape[2])
+        experts = [torch.cat([self._read(key, part) for key in expert]) for expert in keys[rows]]
+        return torch.stack(experts) if experts else torch.empty(0, *shape[1:])
+
+    def read_carried(self, key: str) -> Tensor:
+        return self._tensors.read(key)
+
+    def descriptions(self) -> dict[str, bytes]:
+        return read_descriptions(self.folder)
+
+    def _read(self, key: str, shape: tuple[int, ...], rows: slice | None = None) -> Tensor:
+        # Fatal, because a parameter left at a random start would go unnoticed.
+        if key not in self._tensors.shapes:
+            raise UserError(f"{self.folder} has no tensor {key}; is the checkpoint complete?")
+        if (found := self._tensors.shapes[key]) != shape:
+            raise UserError(f"{self.folder}: {key} has shape {list(found)}, but config.json implies {list(shape)}")
+        return self._tensors.read(key, rows)
+
+
+class Initial(Weights):
+    def __init__(self, config: ModelConfig, seed: int, end_token: int | None = None):
+        self.config = config.to_hugging_face() | {"eos_token_id": end_token}
+        self._deviation, self._seed = config.initializer_range, seed
+
+    def read(self, name: str, shape: tuple[int, ...], rows: slice = slice(None)) -> Tensor:
+        generator = torch.Generator().manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
+        tensor = torch.empty(shape)
+        if name.endswith("linear_attn.norm.weight"):
+            tensor.fill_(1)
+        elif name.endswith("norm.weight"):
+            tensor.zero_()
+        elif name.endswith("A_log"):
+            tensor.uniform_(1, 16, generator=generator).log_()
+        elif name.endswith("dt_bias"):
+            # With A above, heads start with memories from a few tokens to a thousand. This inverts the softplus.
+            tensor.uniform_(math.log(1e-3), math.log(1e-1), generator=generator).exp_().expm1_().log_()
+        elif name.endswith("conv1d.weight"):
+            tensor.uniform_(-(shape[-1] ** -0.5), shape[-1] ** -0.5, generator=generator)
+        else:
+            tensor.normal_(0, self._deviation, generator=generator)
+        return tensor[rows]

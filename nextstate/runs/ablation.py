@@ -12,7 +12,7 @@ from pathlib import Path
 
 from nextstate.atomic import atomic_path
 from nextstate.data.prepared import MANIFEST, Prepared
-from nextstate.engine.world import World
+from nextstate.engine.world import Ranks
 from nextstate.errors import UserError
 from nextstate.progress import notice
 from nextstate.runs.ablation_report import compare_runs
@@ -59,7 +59,7 @@ def _fault(baseline: Recipe, recipe: Recipe) -> str:
     return "changes nothing that this recipe trains" if effective(recipe) == effective(baseline) else ""
 
 
-def ablate(recipes: dict[str, Recipe], seeds: int, out: Path, world: World) -> None:
+def ablate(recipes: dict[str, Recipe], seeds: int, out: Path, world: Ranks) -> None:
     """Seed by seed, so that an interrupted study has whole rounds to show for itself."""
     if (out / "recipe.toml").exists():
         raise UserError(f"--out {out} is a run folder. Give a new folder, which will hold a run for each variant")
@@ -76,7 +76,7 @@ def ablate(recipes: dict[str, Recipe], seeds: int, out: Path, world: World) -> N
     world.once(partial(compare_runs, recipes, runs, out))
 
 
-def _train(recipe: Recipe, path: Path, shared: "_Shared", world: World) -> None:
+def _train(recipe: Recipe, path: Path, shared: "_Shared", world: Ranks) -> None:
     world.once(partial(shared.lend_data, recipe, RunFolder(path)))
     with open_run(recipe, path, world, STAGES) as run:
         Prepared(run.data).pool("test")  # if it is empty, say so before training

@@ -5,11 +5,11 @@ from pathlib import Path
 
 from nextstate.atomic import atomic_path
 from nextstate.engine.saving import Piece, save_checkpoint
-from nextstate.engine.world import World
+from nextstate.engine.world import Ranks
 from nextstate.errors import UserError
-from nextstate.model.adapter import Adapted, Merged
 from nextstate.model.checkpoint import Checkpoint, Progress
 from nextstate.model.loading import build, locate, open_weights
+from nextstate.model.lora import Adapted, Merged
 from nextstate.progress import notice, progress
 
 
@@ -33,5 +33,5 @@ def convert(source: str, target: Path) -> None:
                 yield name, 0, weights.read(name, shape)
                 advance()
 
-    save_checkpoint(target, pieces(), weights, shapes, Progress(), World())
+    save_checkpoint(target, pieces(), weights, shapes, Progress(), Ranks())
     notice(f"wrote a training checkpoint at {target}")

@@ -17,23 +17,19 @@ from nextstate.data.tokenizer import load_tokenizer
 from nextstate.data.trajectory import Trajectory
 from nextstate.engine.deepspeed_engine import DeepSpeedEngine
 from nextstate.engine.engine import Engine
-from nextstate.engine.layout import check_layout
 from nextstate.engine.loop import train
-from nextstate.engine.settings import ParallelSettings, StageSettings
+from nextstate.engine.settings import ParallelSettings, StageSettings, check_layout
 from nextstate.engine.stage import Stage
 from nextstate.engine.torch_engine import TorchEngine
-from nextstate.engine.world import World
+from nextstate.engine.world import Ranks
 from nextstate.envs.jobs import explorer_jobs
 from nextstate.envs.recorder import record_real
 from nextstate.envs.registry import make_environment
 from nextstate.errors import UserError
 from nextstate.kernels.paths import kernel_paths
-from nextstate.model.adapter import Adapted, new_adapter
-from nextstate.model.initial import Initial
 from nextstate.model.loading import hybrid_config, locate, open_merged, open_weights, read_config, skeleton
-from nextstate.model.lora import add_lora
-from nextstate.model.pretrained import read_json
-from nextstate.model.weights import Weights
+from nextstate.model.lora import Adapted, add_lora, new_adapter
+from nextstate.model.weights import Initial, Weights, read_json
 from nextstate.progress import notice
 from nextstate.runs.folder import RunFolder
 from nextstate.runs.recipe import Recipe
@@ -48,7 +44,7 @@ from nextstate.stages.sft.teacher import Teaching
 
 
 @contextmanager
-def open_run(recipe: Recipe, out: Path, world: World, stages: Sequence[StageName] = ()) -> Iterator[RunFolder]:
+def open_run(recipe: Recipe, out: Path, world: Ranks, stages: Sequence[StageName] = ()) -> Iterator[RunFolder]:
     """Check that these stages can run, claim the folder, and see that its data is prepared."""
     run = RunFolder(out)
     # A finished stage needs no layout, so one process can evaluate what a cluster trained.
@@ -64,7 +60,7 @@ def open_run(recipe: Recipe, out: Path, world: World, stages: Sequence[StageName
             run.unlock()
 
 
-def check_recipe(recipe: Recipe, world: World, stages: Sequence[StageName]) -> None:
+def check_recipe(recipe: Recipe, world: Ranks, stages: Sequence[StageName]) -> None:
     """Find now what would otherwise show only when the stages before had finished."""
     init, teacher = recipe.model.init, recipe.sft.teacher
     config = hybrid_config(world.once(lambda: read_config(init))) if init else recipe.model.shape
@@ -98,7 +94,7 @@ def tokenizer_source(recipe: Recipe) -> str | None:
     return str(locate(recipe.model.init, weights=False)) if recipe.model.init else None
 
 
-def train_stage(recipe: Recipe, name: StageName, run: RunFolder, world: World) -> None:
+def train_stage(recipe: Recipe, name: StageName, run: RunFolder, world: Ranks) -> None:
     settings = getattr(recipe, name)
     if world.once(lambda: run.finished(name)) or not settings.steps:
         if world.first:
@@ -144,7 +140,7 @@ def _announce(work: str, engine: Engine) -> None:
 
 
 def make_stage(
-    recipe: Recipe, name: StageName, data: Prepared, renderer: Renderer, reasoning: bool, folder: Path, world: World
+    recipe: Recipe, name: StageName, data: Prepared, renderer: Renderer, reasoning: bool, folder: Path, world: Ranks
 ) -> Stage:
     if name == "cpt":
         return Cpt(data, recipe.cpt, recipe.seed)
@@ -161,14 +157,14 @@ def teach_ahead(recipe: Recipe, run: RunFolder) -> None:
     if not recipe.sft.teacher.model or recipe.sft.teacher.is_student:
         raise UserError("--teach needs sft.teacher.model, and one other than self")
     if not run.started("sft"):
-        _teaching(recipe, Prepared(run.data), run.path / "sft").run(World())
+        _teaching(recipe, Prepared(run.data), run.path / "sft").run(Ranks())
 
 
 def _teaching(recipe: Recipe, data: Prepared, folder: Path) -> Teaching:
     return Teaching(recipe.sft, recipe.judge, recipe.seed, recipe.fingerprint("cpt"), data, folder)
 
 
-def make_engine(weights: Weights, settings: StageSettings, parallel: ParallelSettings, world: World) -> Engine:
+def make_engine(weights: Weights, settings: StageSettings, parallel: ParallelSettings, world: Ranks) -> Engine:
     gc.collect()  # an earlier stage's model refers to itself through its hooks, and holds its memory until now
     return (DeepSpeedEngine if parallel.engine == "deepspeed" else TorchEngine)(weights, settings, parallel, world)
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from nextstate.engine.engine import compute_dtype
-from nextstate.engine.layout import check_layout
 from nextstate.engine.memory import Workload, estimate
+from nextstate.engine.settings import check_layout
 from nextstate.errors import UserError
 from nextstate.model.loading import hybrid_config, read_config, skeleton, with_adapters
 from nextstate.model.sampler import MAX_ROWS, MAX_TOKENS

@@ -14,7 +14,7 @@ from nextstate.engine.settings import LoggingSettings, ParallelSettings
 from nextstate.errors import UserError, describe_invalid
 from nextstate.evaluation.settings import EvalSettings
 from nextstate.hashing import hex_digest
-from nextstate.model.settings import ModelSettings
+from nextstate.model.config import ModelSettings
 from nextstate.scoring.settings import JudgeSettings
 from nextstate.settings import STAGES, Settings, StageName
 from nextstate.stages.settings import CptSettings, GspoSettings, PlanSettings, SftSettings

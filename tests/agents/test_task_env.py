@@ -4,7 +4,7 @@ from gymnasium.utils.env_checker import check_env
 
 from nextstate import SimulationFailed
 from nextstate.agents.task_env import TaskEnv
-from nextstate.agents.terminal_tasks import terminal_tasks
+from nextstate.agents.tasks import terminal_tasks
 from nextstate.envs.sandbox import FILE_FAULTS
 from nextstate.errors import UserError
 from tests.agents.shell import answer, shell_simulator

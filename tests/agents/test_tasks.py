@@ -3,8 +3,7 @@ import json
 import pytest
 
 from nextstate.agents.task_env import TaskEnv
-from nextstate.agents.tasks import read_tasks
-from nextstate.agents.terminal_tasks import terminal_tasks
+from nextstate.agents.tasks import read_tasks, terminal_tasks
 from nextstate.errors import UserError
 from tests.agents.shell import shell_simulator
 

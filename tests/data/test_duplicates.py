@@ -2,8 +2,7 @@ import numpy as np
 import pytest
 
 from nextstate.data import duplicates
-from nextstate.data.duplicates import TEXT_BINS, near_duplicates, similar
-from nextstate.data.overlap import Benchmark
+from nextstate.data.duplicates import TEXT_BINS, Benchmark, near_duplicates, similar
 from tests.data.episodes import episode, trajectory, words
 
 

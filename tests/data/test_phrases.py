@@ -1,10 +1,9 @@
 import re
 from random import Random
 
-from nextstate.data.phrases import longest_of, stock_passages
 from nextstate.data.pools import evenly
 from nextstate.data.rendering import Renderer
-from nextstate.data.tokenizer import load_tokenizer, train_tokenizer
+from nextstate.data.tokenizer import load_tokenizer, longest_of, stock_passages, train_tokenizer
 from nextstate.data.trajectory import Trajectory, Turn
 from nextstate.envs.policy import WORDS
 

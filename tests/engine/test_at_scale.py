@@ -10,16 +10,14 @@ from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from nextstate.engine import sharding
-from nextstate.engine.stage import NextToken
+from nextstate.engine.stage import NextToken, accumulate
 from nextstate.engine.torch_engine import TorchEngine
-from nextstate.engine.update import accumulate
-from nextstate.engine.world import World
+from nextstate.engine.world import Ranks
 from nextstate.model import loading
-from nextstate.model.config import ModelConfig
+from nextstate.model.config import RELEASED, ModelConfig
 from nextstate.model.forest import Sample
 from nextstate.model.hybrid import HybridModel
 from nextstate.model.loading import read_config, skeleton
-from nextstate.model.released import RELEASED
 from nextstate.model.weights import Layout, Weights
 from nextstate.runs.plan import plan
 from nextstate.runs.recipe import load_recipe, shipped_names
@@ -51,7 +49,7 @@ def test_a_layout_that_is_too_small_does_not_fit():
 
 
 def measured_peak(_, recipe, out):
-    return metrics(train_stages(World(), recipe, out, ["cpt"]), "cpt")[-1]["memory_gib"]
+    return metrics(train_stages(Ranks(), recipe, out, ["cpt"]), "cpt")[-1]["memory_gib"]
 
 
 @pytest.mark.parametrize("recompute", ["false", "true"])
@@ -73,7 +71,7 @@ class _Unset(Weights):
         return torch.empty(shape)[rows]
 
 
-class _Imagined(World):
+class _Imagined(Ranks):
     def gather(self, value):
         return [value] * self.size
 

@@ -9,18 +9,16 @@ import pytest
 import torch
 
 from nextstate.engine import loop
-from nextstate.engine.layout import check_layout
 from nextstate.engine.saving import checkpoints, save_checkpoint
-from nextstate.engine.settings import ParallelSettings, StageSettings
-from nextstate.engine.stage import NextToken
-from nextstate.engine.update import run_update
-from nextstate.engine.world import World
+from nextstate.engine.settings import ParallelSettings, StageSettings, check_layout
+from nextstate.engine.stage import NextToken, run_update
+from nextstate.engine.world import Ranks
 from nextstate.errors import Interrupted, UserError
 from nextstate.model.checkpoint import Checkpoint, Progress
 from nextstate.model.forest import Sample
-from nextstate.model.initial import Initial
 from nextstate.model.loading import open_weights
 from nextstate.model.tensor_files import TensorFiles
+from nextstate.model.weights import Initial
 from nextstate.runs.pipeline import make_engine
 from nextstate.settings import STAGES
 from tests.ranks import on_ranks
@@ -111,7 +109,7 @@ def two_rank_runs(world, corpus, base_run, folder):
 @pytest.fixture(scope="module")
 def runs(corpus, base_run, tmp_path_factory):
     folder = tmp_path_factory.mktemp("zero")
-    train(World(), recipe_for(corpus, base_run, ""), folder / "torch")
+    train(Ranks(), recipe_for(corpus, base_run, ""), folder / "torch")
     assert on_ranks(2, two_rank_runs, corpus, base_run, folder) == [[8, 8]] * 2
     return folder
 
@@ -127,7 +125,7 @@ def test_resumed_equals_unbroken(runs, layout):
 
 
 def test_lora_equals_the_torch_engine(corpus, base_run, tmp_path):
-    train(World(), recipe_for(corpus, base_run, "", "model.lora_rank=4"), tmp_path / "torch")
+    train(Ranks(), recipe_for(corpus, base_run, "", "model.lora_rank=4"), tmp_path / "torch")
     recipes = {name: recipe_for(corpus, base_run, ZERO[name], "model.lora_rank=4") for name in ("2", "3-offload")}
     on_ranks(2, train_all, recipes, tmp_path)
     for name in recipes:
@@ -186,7 +184,7 @@ def torch_checkpoints(tmp_path_factory):
     LlamaForCausalLM(config).save_pretrained(folder / "llama")
     for name in MODELS:
         for steps in (1, 3):
-            advance(engine_for(World(), source(name, folder), ""), None, folder / f"{name}-{steps}", steps)
+            advance(engine_for(Ranks(), source(name, folder), ""), None, folder / f"{name}-{steps}", steps)
     return folder
 
 
@@ -262,7 +260,7 @@ def all_in_bf16(world, folder):
 
 
 def test_bf16_computes_on_fp32_masters_and_a_finished_engine_frees_its_model(tmp_path):
-    engine = engine_for(World(), Initial(SMALL, 0), "")
+    engine = engine_for(Ranks(), Initial(SMALL, 0), "")
     advance(engine, None, tmp_path / "torch-0", 0)
     expected = advance(engine, None, tmp_path / "torch-2", 2)
     for layout, (seen, figures, held, freed) in zip(ZERO.values(), on_ranks(2, all_in_bf16, tmp_path)[0], strict=True):

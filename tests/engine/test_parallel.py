@@ -6,8 +6,8 @@ import torch
 from nextstate.data.prepared import Prepared
 from nextstate.data.rendering import Renderer
 from nextstate.data.tokenizer import load_tokenizer
-from nextstate.engine.update import run_update
-from nextstate.engine.world import World
+from nextstate.engine.stage import run_update
+from nextstate.engine.world import Ranks
 from nextstate.model.checkpoint import Progress
 from nextstate.model.loading import open_weights
 from nextstate.runs.pipeline import make_engine, make_stage
@@ -55,7 +55,7 @@ def all_cases(world, corpus, base_run):
 
 @pytest.fixture(scope="module")
 def single(corpus, base_run):
-    return {name: two_updates(World(), corpus, base_run, name, "") for name in STAGES}
+    return {name: two_updates(Ranks(), corpus, base_run, name, "") for name in STAGES}
 
 
 def assert_equal(parts, expected, case):
@@ -81,14 +81,14 @@ def test_every_layout_equals_one_process(corpus, base_run, single, ranks):
 
 @pytest.mark.parametrize("name", STAGES)
 def test_micro_batch_size_and_recomputation_change_nothing(corpus, base_run, single, name):
-    got = two_updates(World(), corpus, base_run, name, "micro_batch_tokens=1 recompute=true")
+    got = two_updates(Ranks(), corpus, base_run, name, "micro_batch_tokens=1 recompute=true")
     assert_equal([got], single[name], name)
 
 
 def test_muon_on_shards_equals_muon_on_whole_matrices(corpus, base_run):
     arguments = (corpus, base_run, "cpt", "expert=2", "cpt.optimizer=muon")
     assert_equal(
-        on_ranks(2, _muon_weights, *arguments), _muon_weights(World(), *arguments[:3], "", arguments[4]), "muon"
+        on_ranks(2, _muon_weights, *arguments), _muon_weights(Ranks(), *arguments[:3], "", arguments[4]), "muon"
     )
 
 
@@ -103,7 +103,7 @@ def dtypes_in_bf16(world, corpus, base_run):
     seen = {}
     block = engine.model.layers[0].linear_attn
     block.register_forward_pre_hook(lambda *_: seen.update({name: p.dtype for name, p in block.named_parameters()}))
-    stage = make_stage(recipe, "cpt", Prepared(base_run / "data"), None, False, base_run / "unused", World())
+    stage = make_stage(recipe, "cpt", Prepared(base_run / "data"), None, False, base_run / "unused", Ranks())
     figures = run_update(engine, next(stage.updates(1, engine, {})), Progress(), 1e-3, 0.1)
     return figures["loss"], seen, {tensor.dtype for _, _, tensor in engine.pieces()}
 

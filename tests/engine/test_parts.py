@@ -7,15 +7,13 @@ import pytest
 import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from nextstate.engine.engine import divide
 from nextstate.engine.metrics import MetricsLog
-from nextstate.engine.optimizer import BETAS, Optimizer
-from nextstate.engine.packing import divide
+from nextstate.engine.optimizer import BETAS, Optimizer, Shard
 from nextstate.engine.settings import LoggingSettings, ParallelSettings, StageSettings
-from nextstate.engine.shards import Shard
-from nextstate.engine.stage import NextToken
+from nextstate.engine.stage import NextToken, accumulate
 from nextstate.engine.torch_engine import TorchEngine
-from nextstate.engine.update import accumulate
-from nextstate.engine.world import World
+from nextstate.engine.world import Ranks
 from nextstate.model.forest import Sample
 from nextstate.model.loading import open_weights
 from tests import tiny
@@ -36,7 +34,7 @@ def test_ranks_get_equal_loads_and_equal_numbers_of_passes(seed):
 
 def test_packed_equals_separate_through_the_batch_builder(tmp_path):
     folder = tiny.save(tiny.tiny_model(), tmp_path)
-    engine = TorchEngine(open_weights(folder), StageSettings(), ParallelSettings(precision="fp32"), World())
+    engine = TorchEngine(open_weights(folder), StageSettings(), ParallelSettings(precision="fp32"), Ranks())
     sequences = tiny.random_tokens(1, 3, 63, 64, 65)
     trees = [[Sample(np.array(tokens), np.ones(len(tokens), dtype=bool))] for tokens in sequences]
     assert len(engine.micro_batches(trees)) == 1
@@ -54,7 +52,7 @@ def test_the_length_discount_weighs_each_turn_whatever_the_micro_batches(
 ):
     folder = tiny.save(tiny.tiny_model(), tmp_path)
     parallel = ParallelSettings(precision="fp32", micro_batch_tokens=micro_batch_tokens)
-    engine = TorchEngine(open_weights(folder), StageSettings(), parallel, World())
+    engine = TorchEngine(open_weights(folder), StageSettings(), parallel, Ranks())
     sequences, turns = tiny.random_tokens(16, 16), [(1, 10), (12, 16)]  # of 9 targets and of 4
     supervised = np.array([any(start <= place < stop for start, stop in turns) for place in range(16)])
     trees = [[Sample(np.array(tokens), supervised)] for tokens in sequences]

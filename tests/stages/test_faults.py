@@ -14,7 +14,7 @@ from nextstate.data.prepared import Prepared
 from nextstate.engine import loop
 from nextstate.engine.saving import checkpoints
 from nextstate.engine.stage import NextToken
-from nextstate.engine.world import World
+from nextstate.engine.world import Ranks
 from nextstate.errors import Interrupted, UserError
 from nextstate.model import tensor_files
 from nextstate.runs.pipeline import open_run
@@ -212,7 +212,7 @@ def test_a_stage_cannot_be_slipped_in_under_a_later_one(recipe_for, tmp_path):
 
 
 def test_two_runs_cannot_share_a_folder(recipe_for, tmp_path):
-    with open_run(recipe_for(), tmp_path, World()), pytest.raises(UserError, match="another run is writing"):
+    with open_run(recipe_for(), tmp_path, Ranks()), pytest.raises(UserError, match="another run is writing"):
         train_alone(recipe_for(), tmp_path)
 
 

@@ -8,8 +8,8 @@ import nextstate
 from nextstate.data.prepared import Prepared
 from nextstate.data.rendering import Renderer
 from nextstate.data.tokenizer import load_tokenizer
-from nextstate.engine.update import run_update
-from nextstate.engine.world import World
+from nextstate.engine.stage import run_update
+from nextstate.engine.world import Ranks
 from nextstate.model.checkpoint import Progress
 from nextstate.model.loading import open_weights
 from nextstate.runs.pipeline import make_engine, make_stage
@@ -89,9 +89,9 @@ def test_loss_and_gradient_equal_trl_on_its_own_rollouts(base_run, tmp_path, rat
 def test_the_ratio_is_one_until_the_weights_move(corpus, base_run, setting, tmp_path):
     recipe, data = small_recipe(corpus, setting, "gspo.prompts=12", "gspo.minibatches=3"), Prepared(base_run / "data")
     renderer = Renderer(load_tokenizer(data.tokenizer_path), "compact")
-    stage = make_stage(recipe, "gspo", data, renderer, True, tmp_path, World())
+    stage = make_stage(recipe, "gspo", data, renderer, True, tmp_path, Ranks())
     engine, progress = (
-        make_engine(open_weights(base_run / "sft/model"), recipe.gspo, recipe.parallel, World()),
+        make_engine(open_weights(base_run / "sft/model"), recipe.gspo, recipe.parallel, Ranks()),
         Progress(),
     )
     rates = (0.0, 1e-3, 0.0)

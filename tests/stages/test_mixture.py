@@ -5,7 +5,7 @@ import pytest
 from nextstate.data.prepared import Prepared
 from nextstate.data.settings import POOLS
 from nextstate.data.trajectory import Trajectory, read_trajectories
-from nextstate.engine.world import World
+from nextstate.engine.world import Ranks
 from nextstate.errors import UserError
 from nextstate.runs.pipeline import open_run
 from nextstate.runs.recipe import load_recipe
@@ -33,7 +33,7 @@ def test_a_run_records_its_episodes_once_and_adds_them_to_its_sources(corpus, tm
     recipe = recipe.model_copy(update={"data": recipe.data.model_copy(update={"sources": [f"{tmp_path}/logs.jsonl"]})})
     stamps = []
     for _ in range(2):
-        with open_run(recipe, tmp_path, World()) as run:
+        with open_run(recipe, tmp_path, Ranks()) as run:
             assert sum(map(Prepared(run.data).size, POOLS)) == 23
         stamps.append((recorded.stat().st_mtime_ns, (run.data / "manifest.json").stat().st_mtime_ns))
     assert len(list(read_trajectories(recorded))) == 3
@@ -45,6 +45,6 @@ def test_a_recipe_must_have_data_and_real_domains(corpus, tmp_path):
         load_recipe(["smoke"], ["data.sources=[]"])
     with (
         pytest.raises(UserError, match="no real environment for 'chess'"),
-        open_run(small_recipe(corpus, "data.record.chess=3"), tmp_path, World()),
+        open_run(small_recipe(corpus, "data.record.chess=3"), tmp_path, Ranks()),
     ):
         pass

@@ -8,7 +8,7 @@ import torch
 
 from benchmarks import search_transfer as benchmark
 from nextstate.agents.drills import fresh_policy
-from nextstate.agents.terminal_tasks import terminal_tasks
+from nextstate.agents.tasks import terminal_tasks
 from nextstate.data.actions import tool_action
 
 

@@ -4,6 +4,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
+from hashlib import sha256
 from pathlib import Path
 
 import numpy as np
@@ -14,23 +15,22 @@ from nextstate.data.filters import MIN_TURNS, TOO_SHORT
 from nextstate.data.loss_mask import loss_mask
 from nextstate.data.messages import Template
 from nextstate.data.pools import pool_of, task_hash
-from nextstate.data.preparation.account import Account
 from nextstate.data.preparation.jobs import Tick, hash_files
-from nextstate.data.preparation.scan import Chunk
-from nextstate.data.preparation.selection import EXACT, NEAR
-from nextstate.data.prepared import External, Part
+from nextstate.data.preparation.scan import EXACT, NEAR, Chunk
+from nextstate.data.prepared import Account, External, Part, stamp_of
 from nextstate.data.rendering import History, Renderer
 from nextstate.data.settings import DataSettings, Pool
 from nextstate.data.system_prompt import for_cpt
-from nextstate.data.token_store import Document, token_type, write_indexed
+from nextstate.data.token_store import Document, MegatronCorpus, token_type, windows, write_indexed
 from nextstate.data.trajectory import Trajectory
+from nextstate.errors import UserError
 
 SHARD = "shard.json"
 BATCH_BYTES = 1 << 18
 _DUPLICATES = {EXACT: "exact duplicates", NEAR: "near duplicates"}
 
 
-class Shard(BaseModel):
+class ShardManifest(BaseModel):
     """Its parts' paths are relative to the shard."""
 
     pools: dict[Pool, Part] = {}
@@ -151,5 +151,30 @@ class _Encoder:
             write_indexed(folder / path, tokens)
             write_indexed(folder / f"{path}.mask", masks)
             corpora[name] = Part(path=path, count=len(tokens), tokens=sum(map(len, tokens)))
-        shard = Shard(pools=pools, corpora=corpora, account=self.account, content=hash_files(list(folder.iterdir())))
+        shard = ShardManifest(
+            pools=pools, corpora=corpora, account=self.account, content=hash_files(list(folder.iterdir()))
+        )
         (folder / SHARD).write_text(shard.model_dump_json(), encoding="utf-8")
+
+
+_WINDOWS = "windows.npy"
+_SAMPLED_WINDOWS = 256
+
+
+def index_external(
+    name: str, prefix: Path, max_tokens: int, tokenizer: Path, template: Template, folder: Path, tick: Tick
+) -> None:
+    rows = windows(prefix, max_tokens)
+    if not len(rows):
+        raise UserError(f"data.documents.{name}: {prefix}.idx lists no document of two tokens or more")
+    np.save(folder / _WINDOWS, rows)
+    tokens, vocabulary = int(rows[:, 2].sum()), len(load_renderer(tokenizer, template).tokenizer)
+    # Reading a sample finds another tokenizer's corpus now, and not hours into training.
+    corpus, content = MegatronCorpus(prefix, folder / _WINDOWS, tokens, vocabulary), sha256(rows.tobytes())
+    for index in range(0, len(rows), max(1, len(rows) // _SAMPLED_WINDOWS)):
+        content.update(corpus[index][0].tobytes())
+    account = Account()
+    account.documents[name], account.document_tokens[name] = int((rows[:, 1] == 0).sum()), tokens
+    external = External(prefix=prefix, stamp=stamp_of(prefix), windows=_WINDOWS, tokens=tokens, vocabulary=vocabulary)
+    shard = ShardManifest(external={name: external}, account=account, content=content.hexdigest())
+    (folder / SHARD).write_text(shard.model_dump_json(), encoding="utf-8")

@@ -45,7 +45,7 @@ def hash_files(files: Sequence[Path]) -> str:
 
 
 @dataclass(frozen=True)
-class Job:
+class CachedJob:
     folder: Path
     build: Callable[[Path, Tick], None]
     size: int = 0
@@ -63,7 +63,7 @@ class Job:
                     self.build(scratch, tick)
 
 
-def run_jobs(label: str, jobs: Sequence[Job]) -> None:
+def run_jobs(label: str, jobs: Sequence[CachedJob]) -> None:
     """Return when every job is done, by this process's workers or by anyone else."""
     jobs = [job for job in jobs if not job.folder.exists()]
     if not jobs:
@@ -87,17 +87,17 @@ def run_jobs(label: str, jobs: Sequence[Job]) -> None:
             job.run(tick)
 
 
-def _megabytes(job: Job) -> int:
+def _megabytes(job: CachedJob) -> int:
     return -(-job.size // 10**6)
 
 
-def _run_in_workers(jobs: Sequence[Job], workers: int, threads: int, advance: Advance, tick: Tick) -> None:
+def _run_in_workers(jobs: Sequence[CachedJob], workers: int, threads: int, advance: Advance, tick: Tick) -> None:
     # A fork would inherit the locks of torch's and the tokenizer's threads, but not the threads.
     context = multiprocessing.get_context("spawn")
     counter, (lifeline, held) = context.Value("q"), context.Pipe(duplex=False)
     with ProcessPoolExecutor(workers, context, _start_worker, (counter, lifeline, threads)) as pool:
         waiting, counted = list(reversed(jobs)), 0
-        running: dict[Future[None], Job] = {}
+        running: dict[Future[None], CachedJob] = {}
         try:
             while waiting or running:
                 while waiting and len(running) < 2 * workers:
@@ -136,5 +136,5 @@ def _end_with_parent(lifeline: Connection) -> None:
     os._exit(1)
 
 
-def _work(job: Job) -> None:
+def _work(job: CachedJob) -> None:
     job.run(_worker_tick, patient=False)

@@ -1,26 +1,88 @@
-"""The jobs of a preparation, and what each depends on: scan, decide, get a tokenizer, and encode."""
+"""What the settings name, looked up on disk without reading it: sources, knowledge corpora and benchmarks."""
 
+import json
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
+from hashlib import sha256
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from nextstate.data.importers.sources import PART_BYTES, ImportOptions, Source, batched, split
+from nextstate.data import system_prompt
+from nextstate.data.importers.sources import PART_BYTES, ImportOptions, Source, batched, resolve, split
 from nextstate.data.knowledge import split_documents
-from nextstate.data.preparation.account import Account
-from nextstate.data.preparation.encode import encode_documents, encode_trajectories
-from nextstate.data.preparation.external import index_external
-from nextstate.data.preparation.inputs import Inputs, fingerprints
-from nextstate.data.preparation.jobs import Job, Tick, hash_files, key_of, run_jobs
-from nextstate.data.preparation.scan import Chunk, Scan, index_benchmarks, scan_documents, scan_trajectories
-from nextstate.data.preparation.selection import decide, load_verdicts, tokenizer_sample
-from nextstate.data.prepared import VERSION, stamp_of
+from nextstate.data.preparation.encode import encode_documents, encode_trajectories, index_external
+from nextstate.data.preparation.jobs import CachedJob, Tick, hash_files, key_of, run_jobs
+from nextstate.data.preparation.scan import (
+    Chunk,
+    Scan,
+    decide,
+    index_benchmarks,
+    load_verdicts,
+    scan_documents,
+    scan_trajectories,
+    tokenizer_sample,
+)
+from nextstate.data.prepared import VERSION, Account, stamp_of
 from nextstate.data.settings import DataSettings
 from nextstate.errors import UserError
 from nextstate.progress import notice
+
+_TOKENIZER_FILES = ("tokenizer", "chat_template", "vocab", "merges", "special_tokens", "added_tokens")
+
+
+@dataclass(frozen=True)
+class DataInputs:
+    sources: list[Source]
+    benchmarks: list[Source]
+    documents: dict[str, list[Source]]
+    megatron: dict[str, Path]
+    """Each corpus's path without `.bin` or `.idx`."""
+    tokenizer: str | None
+    """Identifies a given tokenizer: a hash of its files, or its hub id."""
+    prompt: str
+    """The source of the system prompt's template."""
+    key: str
+    """Of all that the user controls. It leaves the release out, so that a run keeps its data over an upgrade."""
+
+
+def fingerprints(sources: list[Source]) -> list[str]:
+    return [source.fingerprint for source in sources]
+
+
+def find_inputs(settings: DataSettings, tokenizer_source: str | None, out: Path, seed: int) -> DataInputs:
+    own = out.resolve()
+
+    def find(key: str, names: Iterable[str]) -> list[Source]:
+        """A file named twice is read once, and a folder of logs may hold `out`."""
+        try:
+            found = {source.path.resolve(): source for name in names for source in resolve(name)}
+        except UserError as error:
+            raise UserError(f"data.{key}: {error}") from error
+        if inside := [s.path for path, s in found.items() if path.is_relative_to(own) and not s.in_folder]:
+            raise UserError(f"data.{key}: {inside[0]} lies in {out}, which prepare rewrites. Copy it elsewhere")
+        return [source for path, source in found.items() if not path.is_relative_to(own)]
+
+    documents, megatron = {}, {}
+    for name, source in settings.documents.items():
+        if source.endswith((".idx", ".bin")):
+            megatron[name] = Path(source).expanduser().absolute().with_suffix("")
+        else:
+            documents[name] = find(f"documents.{name}", [source])
+    sources, benchmarks = find("sources", settings.sources), find("benchmarks", settings.benchmarks)
+    tokenizer = tokenizer_source
+    if tokenizer_source is not None and (folder := Path(tokenizer_source)).is_dir():
+        tokenizer = hash_files([f for f in folder.iterdir() if f.name.startswith(_TOKENIZER_FILES) and f.is_file()])
+    prompt = system_prompt.source(system_prompt.for_cpt(settings.template))
+    files = fingerprints([*sources, *benchmarks, *chain(*documents.values())])
+    files += [str(stamp_of(prefix)) for prefix in megatron.values()]
+    key = sha256(json.dumps([settings.model_dump(), tokenizer, seed, files]).encode()).hexdigest()
+    return DataInputs(sources, benchmarks, documents, megatron, tokenizer, prompt, key)
+
 
 CACHE, SHARDS = "cache", "shards"
 _RELEASE = (VERSION, version("nextstate"))
@@ -34,17 +96,17 @@ class Plan:
     """Each method finishes the jobs whose results the next one needs. `shards` returns the last jobs, not yet run."""
 
     settings: DataSettings
-    inputs: Inputs
+    inputs: DataInputs
     out: Path
     account: Account = field(default_factory=Account)
     folders: set[Path] = field(default_factory=set)
     """Every job's folder. Any other in `out` is left from earlier settings."""
 
-    def _job(self, kind: str, depends_on: list[Any], build: partial[None], size: int = 0) -> Job:
+    def _job(self, kind: str, depends_on: list[Any], build: partial[None], size: int = 0) -> CachedJob:
         key = key_of(_RELEASE, depends_on)
         folder = self.out / SHARDS / key if kind == "shard" else self.out / CACHE / f"{kind}-{key}"
         self.folders.add(folder)
-        return Job(folder, build, size)
+        return CachedJob(folder, build, size)
 
     def scan(self, start: float) -> tuple[list[Chunk], dict[str, list[Chunk]]]:
         """Chunks of trajectories, and of each knowledge corpus. Array tasks `start` at different shares of the list."""
@@ -53,7 +115,7 @@ class Plan:
             job = self._job("benchmark", fingerprints(sources), partial(index_benchmarks, sources))
             job.run()
             benchmark = job.folder
-        jobs: list[tuple[str | None, Job]] = []
+        jobs: list[tuple[str | None, CachedJob]] = []
         parts = (part for source in self.inputs.sources for part in split(source, options, PART_BYTES))
         for batch in batched(parts, PART_BYTES):
             build = partial(scan_trajectories, batch, self.settings.simulated, benchmark)
@@ -113,7 +175,7 @@ class Plan:
         documents: dict[str, list[Chunk]],
         tokenizer: Path,
         seed: int,
-    ) -> list[Job]:
+    ) -> list[CachedJob]:
         settings, jobs = self.settings, []
         common = [hash_files(list(tokenizer.iterdir())), settings.max_tokens]
         rendering = [self.inputs.prompt, settings.model_dump(include={"pools", "loss_mask"}), seed]

@@ -7,10 +7,9 @@ from pathlib import Path
 from filelock import FileLock
 
 from nextstate.atomic import atomic_path, write_text
-from nextstate.data.preparation.encode import SHARD, Shard
-from nextstate.data.preparation.inputs import Inputs, find_inputs
-from nextstate.data.preparation.jobs import Job, hash_files, key_of, run_jobs
-from nextstate.data.preparation.plan import CACHE, SHARDS, Plan
+from nextstate.data.preparation.encode import SHARD, ShardManifest
+from nextstate.data.preparation.jobs import CachedJob, hash_files, key_of, run_jobs
+from nextstate.data.preparation.plan import CACHE, SHARDS, DataInputs, Plan, find_inputs
 from nextstate.data.prepared import MANIFEST, Manifest, Part, Prepared
 from nextstate.data.settings import POOLS, DataSettings, Pool
 from nextstate.errors import UserError
@@ -62,7 +61,7 @@ def prepare_shard(
         run_jobs("tokenise", jobs[index::count])
 
 
-def _finished(out: Path, inputs: Inputs) -> Prepared | None:
+def _finished(out: Path, inputs: DataInputs) -> Prepared | None:
     try:
         prepared = Prepared(out)
     except UserError:  # unfinished, or from another release
@@ -83,7 +82,7 @@ def _claim(out: Path) -> None:
     (out / SHARDS).mkdir(exist_ok=True)
 
 
-def _shard_jobs(plan: Plan, tokenizer_source: str | None, seed: int, start: float) -> tuple[Path, list[Job]]:
+def _shard_jobs(plan: Plan, tokenizer_source: str | None, seed: int, start: float) -> tuple[Path, list[CachedJob]]:
     if (plan.out / MANIFEST).exists():
         notice(f"The settings or the sources differ from those that {plan.out} was prepared with. Preparing it again.")
     # A given tokenizer comes first: a mistake in its name should not wait for hours of reading.
@@ -94,12 +93,12 @@ def _shard_jobs(plan: Plan, tokenizer_source: str | None, seed: int, start: floa
     return tokenizer, plan.shards(chunks, verdicts, documents, tokenizer, seed)
 
 
-def _merge(plan: Plan, tokenizer: Path, jobs: list[Job]) -> Manifest:
+def _merge(plan: Plan, tokenizer: Path, jobs: list[CachedJob]) -> Manifest:
     """Shards stay where they are, and the manifest lists them."""
     pools: dict[Pool, list[Part]] = {pool: [] for pool in POOLS}
     corpora, external, contents = defaultdict[str, list[Part]](list), {}, []
     for job in jobs:
-        shard, at = Shard.model_validate_json((job.folder / SHARD).read_bytes()), f"{SHARDS}/{job.folder.name}"
+        shard, at = ShardManifest.model_validate_json((job.folder / SHARD).read_bytes()), f"{SHARDS}/{job.folder.name}"
         for pool, part in shard.pools.items():
             pools[pool].append(part.model_copy(update={"path": f"{at}/{part.path}"}))
         for name, part in shard.corpora.items():

@@ -14,7 +14,7 @@ from nextstate.endpoint.settings import SEEDS
 from nextstate.endpoint.tokens import SERVERS, Draw
 from nextstate.engine.engine import Engine
 from nextstate.engine.saving import save_checkpoint
-from nextstate.engine.world import World
+from nextstate.engine.world import Ranks
 from nextstate.model.checkpoint import Progress
 from nextstate.model.loading import open_merged, skeleton
 from nextstate.model.sampler import Request
@@ -24,7 +24,7 @@ from nextstate.stages.settings import ServerSettings
 
 
 class ServedRollouts:
-    def __init__(self, settings: ServerSettings, stop_tokens: Collection[int], folder: Path, world: World):
+    def __init__(self, settings: ServerSettings, stop_tokens: Collection[int], folder: Path, world: Ranks):
         self._stop_tokens, self._folder, self._world = sorted(stop_tokens), folder, world
         limits = settings.limits(world.size)
         self._servers = [SERVERS[settings.kind](Endpoint(url, "", "rollout server", **limits)) for url in settings.urls]

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from nextstate.engine.engine import Engine
 from nextstate.engine.stage import Stage, Stalled, Update
-from nextstate.engine.world import World
+from nextstate.engine.world import Ranks
 from nextstate.errors import UserError
 from nextstate.model.sampler import Request
 from nextstate.progress import notice
@@ -39,7 +39,7 @@ class _Judged:
 
 
 class Gspo(Stage):
-    def __init__(self, prompts: Prompts, judge: JudgeSettings, fingerprint: str, folder: Path, world: World):
+    def __init__(self, prompts: Prompts, judge: JudgeSettings, fingerprint: str, folder: Path, world: Ranks):
         """`fingerprint` names the settings of this stage and of those before it."""
         self.prompts, self.settings, self.world = prompts, prompts.settings, world
         self._cache, self._open, self._warned = folder / "judged", ExitStack(), set[str]()

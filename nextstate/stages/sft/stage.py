@@ -15,7 +15,7 @@ from nextstate.data.trajectory import Trajectory
 from nextstate.engine.engine import Engine
 from nextstate.engine.saving import checkpoints
 from nextstate.engine.stage import NextToken, Stage, Update
-from nextstate.engine.world import World
+from nextstate.engine.world import Ranks
 from nextstate.model.forest import Sample
 from nextstate.stages.order import places, take
 from nextstate.stages.settings import SftSettings
@@ -65,7 +65,7 @@ class Sft(Stage):
 class TaughtSft(Sft):
     """The targets are a teacher's kept answers, whole: its reasoning led to its observation. History stays real."""
 
-    def __init__(self, teaching: Teaching, renderer: Renderer, world: World):
+    def __init__(self, teaching: Teaching, renderer: Renderer, world: Ranks):
         super().__init__(teaching.pool, renderer, teaching.sft, teaching.seed)
         self._teaching, files = teaching, teaching.files
         # A checkpoint's position is a place among the answers that were kept then.

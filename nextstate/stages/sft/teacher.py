@@ -20,7 +20,7 @@ from nextstate.data.trajectory import Trajectory
 from nextstate.endpoint.reply import Usage
 from nextstate.engine.engine import Engine
 from nextstate.engine.loop import resumable
-from nextstate.engine.world import World
+from nextstate.engine.world import Ranks
 from nextstate.hashing import digest
 from nextstate.progress import Advance
 from nextstate.scoring.judge import Case, Judge
@@ -48,7 +48,7 @@ class Teaching:
         # More trajectories than SFT has steps for would be paid for and never seen.
         self.count = min(len(self.pool), self.settings.trajectories or self.sft.steps * self.sft.batch_trajectories)
 
-    def run(self, world: World, student: tuple[Engine, Renderer] | None = None) -> None:
+    def run(self, world: Ranks, student: tuple[Engine, Renderer] | None = None) -> None:
         """Ask whatever is not on disk yet, and report what is kept. `student` is needed if it is its own teacher."""
         settings, files, usage = self.settings, self.files, dict[str, Usage]()
         world.once(lambda: files.adopt(self._identity()))
