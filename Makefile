@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 # Every extra that works on a CPU. `cuda` is among them: its kernels are tested under Triton's interpreter.
-EXTRAS := $(shell $(PYTHON) -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies'], sep=',')")
+# `flash-attn` is not: building it needs CUDA.
+EXTRAS := $(shell $(PYTHON) -c "import tomllib; print(*sorted(tomllib.load(open('pyproject.toml', 'rb'))['project']['optional-dependencies'].keys() - {'flash-attn'}), sep=',')")
 
 .PHONY: quickstart test lint gpu-check
 

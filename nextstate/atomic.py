@@ -4,9 +4,11 @@ import json
 import os
 import shutil
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
+
+from nextstate.errors import UserError
 
 
 @contextmanager
@@ -52,3 +54,14 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def lock_folder(folder: Path) -> AbstractContextManager[object]:
+    """Lock `folder` against other runs until the result is exited, or this process ends."""
+    from filelock import FileLock, Timeout  # slow to import, and most commands take no lock
+
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        return FileLock(folder / ".lock").acquire(timeout=0)
+    except Timeout:
+        raise UserError(f"another run is writing to {folder}; wait for it, or give another --out") from None

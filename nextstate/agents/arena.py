@@ -1,4 +1,4 @@
-"""Where an agent plays: many episodes in step, so that its model and the world model both work in batches."""
+"""Running many agent episodes in lockstep, so that the agent and the world model both work in batches."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -49,14 +49,14 @@ def tally(rollouts: Sequence[Attempt]) -> Counter[str]:
 
 class Arena:
     def __init__(self, simulator: Simulator | None, faults: float = 0.0, max_action_tokens: int = 64):
-        """Without a simulator, the real environment."""
+        """If `simulator` is None, episodes run in the real environment."""
         self._answers = SharedAnswers(simulator.predictor) if simulator else None
         self._simulator = Simulator(self._answers) if self._answers else None
         self._faults, self._max_action_tokens = faults, max_action_tokens
         self._at_once = SIMULATED_AT_ONCE if simulator else REAL_AT_ONCE
 
     def check(self, task: Task) -> None:
-        """Raises now what would keep `task` from starting later."""
+        """Raise if `task` cannot start, so that the error comes before training."""
         self._open(task).close()
 
     def play(
@@ -141,7 +141,7 @@ class _Seat:
         self._environment, self.rollout, self._renderer = environment, rollout, renderer
         self.thread = ThreadPoolExecutor(1, "episode")
         self.unread: list[int] = []
-        """Joins the transcript only with a reply, since nothing is learned from what follows the last."""
+        """Prompt tokens that are added to the transcript only when the agent replies to them."""
 
     def begin(self, seed: int) -> None:
         goal, opening = self._environment.reset(seed=seed)

@@ -5,27 +5,35 @@ from the names on the screen, each with a random output. So it teaches syntax an
 """
 
 import re
-from collections.abc import Sequence
+import shutil
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from random import Random
 
+import numpy as np
 import torch
-import torch.nn.functional as F
-from torch.nn.utils.rnn import pad_sequence
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from nextstate.agents.muon import Muon
-from nextstate.agents.policy import Policy, Transcript, system_prompt
+from nextstate.agents.policy import AgentRenderer, Policy, Transcript, system_prompt
 from nextstate.agents.task_env import DONE
 from nextstate.agents.tasks import Task
+from nextstate.atomic import atomic_path
 from nextstate.data.tokenizer import train_tokenizer
 from nextstate.data.trajectory import Trajectory, Turn
+from nextstate.engine.engine import Engine
+from nextstate.engine.loop import train
+from nextstate.engine.settings import LoggingSettings, ParallelSettings, StageSettings
+from nextstate.engine.stage import NextToken, Stage, Update
+from nextstate.engine.torch_engine import TorchEngine
+from nextstate.engine.world import Ranks
 from nextstate.envs.policy import WORDS
 from nextstate.envs.terminal.explorer import EXTENSIONS
-from nextstate.progress import progress
+from nextstate.model.forest import Sample
+from nextstate.model.loading import open_weights
 
 BATCH = 32
 _COMMANDS = {"ls": 2, "cat F": 1, "echo V": 2, "rm F": 1, "cp F F": 3, "mv F F": 3, "echo W > F": 2, "echo W >> F": 2}
-"""With their weights: commands that need more names can be drawn less often, and are harder to learn."""
+"""Command forms and their weights. Those with more names are harder and less often possible, so they weigh more."""
 _ENDING = 0.25
 _OUTPUTS = {"": 3, "F\n": 9, "W\n": 6, "cat: F: No such file or directory\n": 1, "bash: F: Permission denied\n": 1}
 _NAMES = {"F": re.compile(r"\w+\.\w+"), "V": re.compile(r"\$\w+"), "W": re.compile(r'(?<=")\w+(?=")|^\w+$')}
@@ -71,39 +79,38 @@ def fresh_policy(tasks: Sequence[Task], seed: int) -> Policy:
     return Policy(LlamaForCausalLM(config), tokenizer)
 
 
-def drill(policy: Policy, tasks: Sequence[Task], steps: int, rate: float, seed: int) -> list[float]:
-    """Returns each step's loss."""
-    model, random, losses = policy.model.train(), Random(f"drills {seed}"), list[float]()
-    torch.manual_seed(seed)
-    optimizer = Muon(model, rate, momentum=0.95)
-    with progress("drills", steps) as advance:
-        for step in range(steps):
-            loss = _loss(policy, [_transcript(policy, task, random) for task in random.choices(tasks, k=BATCH)])
-            loss.backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.param_groups[0]["lr"] = rate * min(1, (step + 1) / 10, 3 * (1 - step / steps))
-            optimizer.step()
-            optimizer.zero_grad()
-            losses.append(loss.item())
-            advance(status=f"loss {losses[-1]:.3f}")
-    return losses
+def drill(policy: Policy, tasks: Sequence[Task], steps: int, rate: float, seed: int, out: Path) -> None:
+    """Train `policy` on drills in the engine's loop, and write the result to `out` as a Hugging Face folder."""
+    if not steps:
+        return policy.save(out)
+    settings = StageSettings(
+        steps=steps, optimizer="muon", learning_rate=rate, warmup=min(1, 10 / steps), decay=1 / 3, balance_weight=0
+    )
+    work, world = out.with_name(f"{out.name}-drills"), Ranks(device=policy.model.device)
+    policy.save(work / "initial")
+    policy.model.to("meta")  # the engine loads its own copy
+    engine = TorchEngine(open_weights(work / "initial"), settings, ParallelSettings(precision="fp32"), world)
+    final = train(Drills(policy.renderer, tasks, seed), engine, work / "drills", LoggingSettings())
+    with atomic_path(out) as folder:
+        open_weights(final).write(folder, engine.shapes)
+    shutil.rmtree(work)
 
 
-def _transcript(policy: Policy, task: Task, random: Random) -> Transcript:
-    renderer, transcript = policy.renderer, Transcript()
-    asked = renderer.opening(system_prompt(task.domain), task.goal)
-    for turn in exercise(task, random):
-        transcript.add(asked)
-        transcript.add(renderer.reply(turn.action), own=True)
-        asked = renderer.observation(turn.observation)
-    return transcript
+class Drills(Stage):
+    """Next-token loss on the agent's commands in freshly drawn exercises."""
 
+    def __init__(self, renderer: AgentRenderer, tasks: Sequence[Task], seed: int):
+        self._renderer, self._tasks, self._seed = renderer, tasks, seed
 
-def _loss(policy: Policy, transcripts: list[Transcript]) -> torch.Tensor:
-    model = policy.model
-    tokens = pad_sequence([torch.tensor(each.tokens) for each in transcripts], batch_first=True).to(model.device)
-    own = pad_sequence([torch.tensor(each.own[1:]) for each in transcripts], batch_first=True).to(model.device).bool()
-    # Most positions predict nothing, and the head is the largest layer.
-    with model.get_output_embeddings().register_forward_pre_hook(lambda _, hidden: hidden[0][own][None]):
-        logits = model(input_ids=tokens[:, :-1], use_cache=False).logits[0]
-    return F.cross_entropy(logits.float(), tokens[:, 1:][own])
+    def updates(self, step: int, engine: Engine, metrics: dict[str, float]) -> Iterator[Update]:
+        random = Random(f"drills {self._seed} {step}")
+        yield NextToken([[self._sample(task, random)] for task in random.choices(self._tasks, k=BATCH)])
+
+    def _sample(self, task: Task, random: Random) -> Sample:
+        renderer, transcript = self._renderer, Transcript()
+        asked = renderer.opening(system_prompt(task.domain), task.goal)
+        for turn in exercise(task, random):
+            transcript.add(asked)
+            transcript.add(renderer.reply(turn.action), own=True)
+            asked = renderer.observation(turn.observation)
+        return Sample(np.array(transcript.tokens), np.array(transcript.own, dtype=bool))

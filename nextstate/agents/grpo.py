@@ -1,4 +1,4 @@
-"""TRL's GRPO on whole episodes. It is given rollouts through `rollout_func`, and no private method is touched."""
+"""GRPO on whole episodes with TRL, which gets the rollouts through its public `rollout_func`."""
 
 import logging
 import os
@@ -10,20 +10,22 @@ from random import Random
 from typing import Any
 
 import huggingface_hub
+import torch
 from transformers import PrinterCallback, TrainerCallback, TrainingArguments
 
 from nextstate.agents.arena import Arena, tally
-from nextstate.agents.muon import Muon
 from nextstate.agents.policy import Policy
 from nextstate.agents.settings import AgentSettings
 from nextstate.agents.tasks import Task
 from nextstate.engine.metrics import MetricsLog
+from nextstate.engine.optimizer import muon_step, orthogonalize, slots
 from nextstate.engine.settings import LoggingSettings
 from nextstate.errors import UserError, import_extra
 from nextstate.progress import Advance, progress
 
 SMALL_PARAMETERS = 20_000_000
 _PATIENCE = 3
+_MOMENTUM = 0.8
 # transformers has renamed this argument.
 _RECOMPUTE = (
     "activation_checkpointing" if hasattr(TrainingArguments, "activation_checkpointing") else "gradient_checkpointing"
@@ -83,19 +85,19 @@ def train(policy: Policy, arena: Arena, tasks: Sequence[Task], settings: AgentSe
             processing_class=policy.renderer.tokenizer,
             rollout_func=rollouts.play,
             callbacks=[rollouts],
-            optimizers=(Muon(policy.model, config.learning_rate, momentum=0.8) if small else None, None),
+            optimizers=(_MuonAndAdamW(policy.model, config.learning_rate) if small else None, None),
         )
         trainer.remove_callback(PrinterCallback)
         trainer.train(resume_from_checkpoint=checkpoint)
 
 
 def _is_news(record: logging.LogRecord) -> bool:
-    """TRL prints the whole text of a failed episode. We count those."""
+    """Filter out TRL's warning about a failed episode, which prints its whole text. The metrics count failures."""
     return "All reward functions returned None" not in record.getMessage()
 
 
 def _order(count: int, settings: AgentSettings) -> list[str]:
-    """TRL's prompts are the tasks' numbers: every task once, then again in another order."""
+    """The task numbers that serve as TRL's prompts, reshuffled for each epoch."""
     random, needed, order = Random(settings.seed), settings.steps * settings.prompts, list[int]()
     while len(order) < needed:
         order += random.sample(range(count), count)
@@ -105,6 +107,30 @@ def _order(count: int, settings: AgentSettings) -> list[str]:
 def _solved(solved: list[float | None], **_: Any) -> list[float | None]:
     """TRL leaves an episode without a reward out of its group's mean, and gives it no advantage."""
     return solved
+
+
+class _MuonAndAdamW(torch.optim.AdamW):
+    """The engine's Muon step for matrices and AdamW for the rest, as the single optimiser that TRL takes.
+
+    With AdamW alone, a small agent loses its ability to copy names before it learns better choices.
+    """
+
+    def __init__(self, model: torch.nn.Module, rate: float):
+        super().__init__(model.parameters(), rate, (_MOMENTUM, 0.95), weight_decay=0)
+        self._matrices = [
+            each for name, each in model.named_parameters() if "momentum" in slots(name, each.shape, "muon")
+        ]
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for matrix in self._matrices:
+            if matrix.grad is not None:
+                if not (state := self.state[matrix]):
+                    state.update(step=torch.zeros(()), momentum=torch.zeros_like(matrix))  # AdamW's loader reads `step`
+                rate = self.param_groups[0]["lr"]
+                muon_step(matrix, matrix.grad, state["momentum"], rate, _MOMENTUM, orthogonalize, matrix.shape)
+                matrix.grad = None  # so that AdamW skips it
+        super().step()
 
 
 class _Rollouts(TrainerCallback):

@@ -1,6 +1,7 @@
-"""An episode as the agent's chat: the goal and observations are the user's messages, and actions are its replies.
+"""The agent: a transformers causal language model, and its episode rendered as a chat.
 
-Tokens are only ever appended, so those that are trained on are exactly those that were sampled.
+The goal and the observations are user messages, and actions are replies. Tokens are only ever appended, so training
+sees exactly the tokens that were sampled.
 """
 
 import re
@@ -11,13 +12,14 @@ from typing import Any, Self
 
 import jinja2
 import torch
-from transformers import AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
+from transformers import GenerationConfig, PreTrainedTokenizerFast
 
 from nextstate.atomic import atomic_path
 from nextstate.data.rendering import Renderer
 from nextstate.data.tokenizer import load_tokenizer
 from nextstate.envs.real import clip
 from nextstate.errors import UserError
+from nextstate.model.foreign import load_with_transformers
 from nextstate.model.loading import default_device, locate
 
 MAX_OBSERVATION = 2000
@@ -41,7 +43,7 @@ class Transcript:
 
 
 class AgentRenderer(Renderer):
-    """Replies are opened as a template writes them in history, so the agent acts without reasoning."""
+    """Renders the agent's chat. Replies start as they do in history, without a reasoning block."""
 
     def opening(self, system: str, goal: str) -> list[int]:
         escape = self.markup.escape
@@ -54,7 +56,7 @@ class AgentRenderer(Renderer):
         return self.encode(self.markup.escape(action) + self._end)
 
     def action(self, reply: list[int]) -> str | None:
-        """None for a reply that was cut off. Chat models fence their commands whatever they are told."""
+        """The action in a reply, without any code fence that a chat model added. None if the reply was cut off."""
         if not reply or reply[-1] not in self.stop_tokens:
             return None
         text = self.markup.unescape(self.decode(reply[:-1]))
@@ -75,16 +77,7 @@ class Policy:
         folder = locate(source)
         if not (folder / "config.json").exists():
             raise UserError(f"{source} is an adapter; merge it first with: nextstate convert {source} merged/")
-        try:
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
-                folder, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True
-            )
-        except (OSError, ValueError, RuntimeError) as error:
-            raise UserError(f"cannot load {source} as an agent: {str(error).splitlines()[0]}") from error
-        model, report = loaded
-        if report["missing_keys"]:
-            raise UserError(f"{source} has no tensor {min(report['missing_keys'])}; is the checkpoint complete?")
-        return cls(model, load_tokenizer(folder))
+        return cls(load_with_transformers(folder, torch.float32), load_tokenizer(folder))
 
     def save(self, folder: Path) -> None:
         with atomic_path(folder) as scratch:

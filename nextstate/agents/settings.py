@@ -1,4 +1,4 @@
-"""What `nextstate train-agent` can be told. Reading it needs no torch."""
+"""The settings of `nextstate train-agent`. Importing them needs no torch."""
 
 from typing import Literal
 
@@ -12,7 +12,7 @@ REAL = "real"
 
 class AgentSettings(Settings):
     version: Literal[1] = 1
-    """Of the folder that holds these."""
+    """The format version of the output folder."""
     seed: int = Field(0, ge=0, lt=1 << 32)
     """Decides the first weights, the built-in training tasks, the faults and every sample."""
     steps: PositiveInt = 50

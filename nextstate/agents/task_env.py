@@ -24,7 +24,7 @@ DONE = "done"
 
 
 class AnyText(gymnasium.Space[str]):
-    """Gymnasium's `Text` must list its characters, and a terminal can print any."""
+    """The space of all strings. Gymnasium's `Text` needs a fixed character set, and a terminal can print anything."""
 
     def sample(self, mask: Any = None, probability: Any = None) -> str:
         """A meaningless word."""
@@ -98,7 +98,7 @@ class TaskEnv(gymnasium.Env[str, str]):
         return observation, float(solved), over, False, {"fault": fault}
 
     def close(self) -> None:
-        """A simulator stays open, since others may share it."""
+        """Close the environment or episode. A simulator stays open, since others may share it."""
         self._left = 0
         if self._environment:
             self._environment.close()

@@ -1,6 +1,7 @@
-"""A task: actions that set the scene, a goal, and actions whose output proves success. Stored as JSON Lines.
+"""Agent tasks: their JSON Lines format, and the built-in terminal tasks.
 
-It consists of actions and expected text alone, so it means the same in a simulator, which has no state to inspect.
+A task has set-up actions, a goal, and check actions with their expected output. It never inspects state directly, so it
+works the same in a simulator.
 """
 
 from hashlib import blake2b
@@ -64,7 +65,7 @@ class Task(Settings):
 
     @property
     def held_out(self) -> bool:
-        """Without a `split`, the problem itself decides, so a task never changes sides."""
+        """Whether this is a test task. Without a `split`, its id decides, so the answer never changes."""
         return self.split == "test" if self.split else int(self.id, 16) % _ONE_IN == 0
 
 
@@ -94,7 +95,11 @@ MAX_TASKS = 100_000
 
 
 def terminal_tasks(count: int, split: Split = "train", seed: int = 0) -> list[Task]:
-    """Distinct tasks, of five kinds in turn. No seed gives a test task that another gives for training."""
+    """Distinct built-in tasks, cycling through five kinds. Test and training tasks never overlap, whatever the seeds.
+
+    Each goal omits a name or a value, so the agent must look before it acts. They use only the default explorer's
+    commands and words, which are all that the quickstart's model knows.
+    """
     if split not in ("train", "test") or count > MAX_TASKS:
         raise ValueError(f'ask for at most {MAX_TASKS:,} tasks, of the split "train" or "test"')
     random = Random(f"{split} {seed}")

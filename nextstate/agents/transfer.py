@@ -8,15 +8,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from nextstate.agents.arena import Arena
 from nextstate.agents.drills import drill, fresh_policy
 from nextstate.agents.grpo import is_small, train
 from nextstate.agents.policy import Policy
 from nextstate.agents.settings import FRESH, REAL, AgentSettings
 from nextstate.agents.tasks import Task, read_tasks, terminal_tasks
-from nextstate.atomic import write_json
+from nextstate.atomic import lock_folder, write_json
 from nextstate.data.trajectory import Trajectory, read_trajectories, write_trajectories
 from nextstate.errors import UserError, import_extra
 from nextstate.hashing import digest
@@ -46,11 +44,7 @@ def train_agent(
     reality.check(held_out[0])
     tasks = digest([task.model_dump_json() for task in training + held_out])
     inputs = {"trained_in": simulator.predictor.name if simulator else REAL, "agent": agent, "tasks": tasks}
-    try:
-        lock = FileLock(out / ".lock").acquire(timeout=0)
-    except Timeout:
-        raise UserError(f"another run is writing to {out}; wait for it, or give another --out") from None
-    with lock:
+    with lock_folder(out):
         _adopt(out, inputs | settings.model_dump(exclude={"checkpoint_every"}))
         start = starting_agent(agent, training, settings, out / "start")
         probed = _probe(school, training)
@@ -73,14 +67,17 @@ def train_agent(
 
 
 def open_simulator(model: str, settings: AgentSettings, **options: Any) -> Simulator:
-    """An agent's nonsense makes a small world model ramble, and the whole batch waits for it. So answers are short."""
+    """Open the world model with a low limit on answer length.
+
+    An agent's invalid commands can make a small model write at length, and the whole batch would wait for it.
+    """
     recipe = Path(model) / "recipe.toml"
     usual = tomllib.loads(recipe.read_text("utf-8")).get("eval", {}).get("max_new_tokens") if recipe.is_file() else None
     return Simulator(model, max_new_tokens=settings.max_new_tokens or usual, **options)
 
 
 def split_tasks(task_file: Path | None, settings: AgentSettings) -> tuple[list[Task], list[Task]]:
-    """The built-in test tasks are the same for every seed, so that runs can be compared task by task."""
+    """The training and test tasks. Built-in test tasks are the same for every seed, so runs can be paired by task."""
     if not task_file:
         return terminal_tasks(BUILT_IN_TASKS, "train", settings.seed), terminal_tasks(settings.test_tasks, "test")
     tasks = read_tasks(task_file)
@@ -92,14 +89,15 @@ def split_tasks(task_file: Path | None, settings: AgentSettings) -> tuple[list[T
 
 
 def starting_agent(agent: str, tasks: Sequence[Task], settings: AgentSettings, folder: Path) -> str | Path:
-    """`agent` itself, or `folder` once that holds it made or drilled."""
+    """The agent to start RL from: `agent` itself, or `folder` after creating or drilling one there."""
     steps = FRESH_DRILL_STEPS * (agent == FRESH) if settings.drill_steps is None else settings.drill_steps
     if agent != FRESH and not steps:
         return agent
     if not folder.exists():
         policy = fresh_policy(tasks, settings.seed) if agent == FRESH else Policy.load(agent)
-        drill(policy, tasks, steps, 5e-3 if agent == FRESH else 2e-3 if is_small(policy) else 2e-5, settings.seed)
-        policy.save(folder)
+        drill(
+            policy, tasks, steps, 5e-3 if agent == FRESH else 2e-3 if is_small(policy) else 2e-5, settings.seed, folder
+        )
     return folder
 
 
@@ -120,7 +118,7 @@ def examine(agent: str | Path, arena: Arena, tasks: Sequence[Task], seed: int, p
 
 
 def _probe(arena: Arena, tasks: Sequence[Task]) -> dict[str, int]:
-    """Whether the reward can be trusted where the agent trains: solutions should earn it, and idleness should not."""
+    """Check the reward in the training environment: known solutions should earn it, and doing nothing should not."""
     solved = arena.accepts([task for task in tasks if task.solution][:PROBED_TASKS])
     idle = arena.accepts([task.model_copy(update={"solution": []}) for task in tasks[:PROBED_TASKS]])
     if not all(solved):
@@ -137,7 +135,7 @@ def _probe(arena: Arena, tasks: Sequence[Task]) -> dict[str, int]:
 
 def _adopt(out: Path, inputs: dict[str, Any]) -> None:
     file = out / "agent.json"
-    kept = any((out / name).exists() for name in ("start", "before.jsonl"))
+    kept = any((out / name).exists() for name in ("start", "start-drills", "before.jsonl"))
     if not file.exists() and any(path.name != ".lock" for path in out.iterdir()):
         raise UserError(f"{out} holds other files; give another --out")
     if kept and (old := json.loads(file.read_text(encoding="utf-8"))) != inputs:

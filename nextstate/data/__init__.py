@@ -1,1 +1,1 @@
-"""Trajectories, and their way from logs to tokens."""
+"""Trajectories: importing, filtering, rendering and tokenising them."""

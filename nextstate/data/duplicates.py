@@ -1,4 +1,4 @@
-"""Exact and near duplicates, and few-shot openings, found from a few hundred bytes of hashes for each trajectory.
+"""Finding exact and near duplicates, few-shot openings and overlap with a benchmark, from hashes of trajectories.
 
 Two trajectories are near duplicates when MinHash puts their observations' 16-byte shingles at a Jaccard similarity of
 0.9, and their numbered actions at 0.8. The second test keeps apart episodes that do different things on one screen.
@@ -29,7 +29,7 @@ _EMPTY = np.iinfo(np.uint64).max
 
 
 def prefix_hashes(trajectory: Trajectory) -> tuple[bytes, bytes]:
-    """Eight bytes for everything that the model would see happen, and eight for each of its openings (else zeros)."""
+    """An 8-byte hash of all that the model sees, and one for each prefix of up to 16 turns, padded with zeros."""
     running, openings = sha256(), list[bytes]()
     for turn in trajectory.turns:
         running.update(f"{turn.instruction}\0{turn.state}\0{turn.action}\0{turn.observation}\0".encode())
@@ -40,7 +40,7 @@ def prefix_hashes(trajectory: Trajectory) -> tuple[bytes, bytes]:
 
 
 def signature(trajectory: Trajectory) -> bytes:
-    """One byte of each minimum: TEXT_BINS for the observations, then ACTION_BINS for the actions."""
+    """The MinHash signature, one byte a bin: TEXT_BINS for the observations, then ACTION_BINS for the actions."""
     text = "\0".join([turn.observation for turn in trajectory.turns]).encode().ljust(_SHINGLE)
     words = np.ndarray(len(text) - 7, "<u8", text, strides=(1,))
     least = np.full(TEXT_BINS, _EMPTY)
@@ -115,7 +115,7 @@ _DISTINCTIVE_CHARACTERS = 64
 
 
 def _turn_hashes(trajectory: Trajectory) -> set[int]:
-    """A long observation counts alone, since a benchmark may frame the same action in another way."""
+    """Hash each turn. A long observation is hashed without its action, which a benchmark may format differently."""
     texts = (
         turn.observation if len(turn.observation) >= _DISTINCTIVE_CHARACTERS else f"{turn.action}\0{turn.observation}"
         for turn in trajectory.turns
@@ -124,6 +124,8 @@ def _turn_hashes(trajectory: Trajectory) -> set[int]:
 
 
 class Benchmark(BaseModel):
+    """A trajectory overlaps the benchmark if it has the task of one of its episodes, or half of the turns."""
+
     tasks: set[int] = set()
     sizes: list[int] = []
     """Each episode's number of different turns."""

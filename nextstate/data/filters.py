@@ -1,6 +1,6 @@
-"""The filters that look at one trajectory alone: which turns teach nothing, and which trajectories cannot be trusted.
+"""Filters on a single trajectory: they drop uninformative turns, and reject unreliable trajectories.
 
-A turn is dropped only where the turns around it still follow from each other. One with an instruction, or tagged
+A turn is dropped only if the remaining turns still follow from each other. A turn with an instruction, or tagged
 `error` or `control`, failed on purpose and always stays.
 """
 
@@ -22,7 +22,7 @@ NO_CHANGE = "GUI actions that change nothing"
 _GUI = ("web", "os", "android")
 _TOOL_USE = ("mcp", "swe")
 _MESSAGE = 500
-"""An observation of more characters is output that may mention an error, rather than an error message."""
+"""The most characters in an error message. A longer observation is output that only mentions an error."""
 _CRASH = re.compile(
     r"browser has (been closed|disconnected)|(page|target|tab) crashed|target closed|invalid session id"
     r"|net::ERR_(CONNECTION_(REFUSED|RESET)|INTERNET_DISCONNECTED)|device (offline|'[^']*' not found)"
@@ -34,7 +34,7 @@ _OPENS_AS_CALL = re.compile(r"\s*(\[\s*)?\{\s*[\"']")
 
 
 def clean(trajectory: Trajectory, dropped: Counter[str]) -> str | None:
-    """Remove turns in place, counting them in `dropped`. Returns why the rest should go too, or None.
+    """Remove turns in place, counting them in `dropped`. Returns a reason to drop the whole trajectory, or None.
 
     The actions that stay are put in their canonical form.
     """
@@ -89,14 +89,14 @@ def _malformed(action: str) -> bool:
 
 
 def _calls_undeclared(trajectory: Trajectory) -> bool:
-    """A log that declares no tool at all cannot be checked."""
+    """Whether a turn calls a tool that is not declared. A log that declares no tools is not checked."""
     declared = [tool.get("name") for tool in trajectory.tools]
     calls = (parse_json(turn.action) for turn in trajectory.turns if declared and not _deliberate(turn))
     return any(isinstance(call, dict) and "name" in call and call["name"] not in declared for call in calls)
 
 
 def _crashed(turn: Turn) -> bool:
-    """The message must open the observation: further down, it is a page's own text."""
+    """Whether the observation is blank or opens with a crash message. Further down, such text belongs to the page."""
     opening = turn.observation.lstrip()[:_MESSAGE].split("\n", 2)[:2]
     if _deliberate(turn) or opening[0].startswith("RootWebArea"):
         return False

@@ -1,4 +1,4 @@
-"""Which pool a trajectory belongs to. It depends on the task alone: not on the seed, nor on the other data."""
+"""Assigning trajectories to pools. The pool depends on the task alone, not on the seed or the other data."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -9,7 +9,7 @@ from nextstate.hashing import text_digest
 
 
 def task_hash(trajectory: Trajectory) -> int:
-    """Of the agent's goal, whatever its case and spacing, or else of the episode's id."""
+    """Hash the agent's goal, ignoring case and spacing, or the trajectory's id if it has no goal."""
     return text_digest(" ".join(trajectory.task.casefold().split()) or trajectory.id)
 
 
@@ -25,7 +25,7 @@ def pool_of(task: int, shares: PoolShares) -> Pool:
 
 
 def evenly(trajectories: Iterable[Trajectory], size: Callable[[Trajectory], int]) -> list[Trajectory]:
-    """Reordered so that any head holds about as much of each domain, while it lasts. A domain keeps its own order."""
+    """Interleave the domains, so that every prefix has about equal `size` of each. Order within a domain is kept."""
     held, placed = Counter[str](), []
     for trajectory in trajectories:
         placed.append((held[trajectory.domain], trajectory))

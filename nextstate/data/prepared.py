@@ -23,13 +23,13 @@ from nextstate.progress import console
 
 
 class Account(BaseModel):
-    """Each job fills one, and `add` merges them."""
+    """Counts of what a preparation read, kept and dropped. Each job fills one, and `add` merges them."""
 
     imported: Tally = Field(default_factory=Tally)
     trajectories: Counter[str] = Field(default_factory=Counter)
-    """By fate: a pool's name, or a reason for being dropped."""
+    """By outcome: a pool's name, or the reason for being dropped."""
     turns: Counter[str] = Field(default_factory=Counter)
-    """By fate, likewise. Every turn that was read has exactly one."""
+    """By outcome, likewise. Every turn that was read is counted exactly once."""
     tokens: Counter[str] = Field(default_factory=Counter)
     """By pool."""
     cut: int = 0
@@ -58,7 +58,7 @@ class Account(BaseModel):
                 setattr(self, name, getattr(self, name) + value)
 
     def show(self) -> None:
-        """Print the closing table, after the import's own if that has something to say."""
+        """Print the summary table, after the import's table if that dropped, inferred or skipped anything."""
         if self.imported.dropped or self.imported.inferred or self.imported.passed_over_count:
             self.imported.show()
             console.print()

@@ -10,7 +10,7 @@ from nextstate.settings import Settings
 Pool = Literal["test", "rl", "sft", "cpt"]
 POOLS: tuple[Pool, ...] = get_args(Pool)
 StoredTemplate = Annotated[Template, AfterValidator(resolve)]
-"""A file is read with the recipe, so that a run folder holds its text."""
+"""A template whose file is read when the recipe loads, so that the run folder stores its text."""
 
 
 class PoolShares(Settings):

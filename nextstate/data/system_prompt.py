@@ -32,7 +32,7 @@ _PROBE: dict[str, Any] = {
 
 
 def for_cpt(template: Template) -> Template:
-    """`full` is worded anew for each stage, so that a model depends on no one wording. Other templates serve all."""
+    """The template for CPT. `full` has other wordings in each stage, so that a model does not depend on one."""
     return CPT if template == "full" else template
 
 
@@ -45,7 +45,7 @@ def is_file(template: Template) -> bool:
 
 
 def resolve(template: Template) -> Template:
-    """A shipped name or checked source, whatever was given."""
+    """Return a shipped template's name, or the checked source of any other, reading it if it is a file."""
     origin = "the template"
     if is_file(template):
         origin, template = template, _read(Path(template).expanduser())
@@ -62,7 +62,7 @@ def source(template: Template) -> str:
 
 
 def render(template: Template, domain: str, **parts: Any) -> str:
-    """`template` has been resolved, and the parts escaped."""
+    """Fill in a resolved template. The caller escapes `parts`."""
     try:
         return _render(template, domain, parts)
     except Exception as error:  # a user's template may do anything
@@ -83,7 +83,7 @@ def _read(path: Path) -> str:
 
 @lru_cache(maxsize=32)
 def _check(template: str, origin: str) -> None:
-    """A part that a template left out would be hidden from the model without a word."""
+    """Raise if a template is too long, fails to render, or omits a part, which the model would then never see."""
     if len(template) > MOST_CHARACTERS:
         raise UserError(f"{origin} is longer than {MOST_CHARACTERS:,} characters; shorten it")
     try:

@@ -1,6 +1,7 @@
 """Tokens on disk, as Megatron's indexed dataset: `NAME.bin` holds them end to end, and `NAME.idx` says where.
 
 A loss mask is a second indexed dataset, `NAME.mask.bin` and `NAME.mask.idx`, with one byte for each token.
+NumPy maps our own files. megatron-core, an extra, maps users' corpora and interleaves large blends in C++.
 """
 
 import struct
@@ -29,7 +30,7 @@ def token_type(vocabulary: int) -> np.dtype:
 
 
 def write_indexed(prefix: Path, sequences: Sequence[np.ndarray]) -> None:
-    """One sequence a document, all of one element type."""
+    """Write each sequence as one document. All must have the same dtype."""
     lengths = np.array([len(sequence) for sequence in sequences], dtype="<i4")
     dtype = sequences[0].dtype
     code = next(code for code, name in _TYPES.items() if name == dtype.name)
@@ -70,7 +71,7 @@ def _datasets(module: str) -> ModuleType:
 
 
 def megatron_interleave(sizes: list[int]) -> tuple[np.ndarray, np.ndarray]:
-    """Equal to `blend.interleave_reference`."""
+    """megatron-core's implementation of `blend.interleave_reference`."""
     corpora, counts = np.empty(sum(sizes), np.int16), np.empty(sum(sizes), np.int64)
     _datasets("helpers").build_exhaustive_blending_indices(corpora, counts, np.array(sizes, np.int64), len(sizes))
     return corpora, counts
@@ -90,11 +91,11 @@ def windows(prefix: Path, max_tokens: int) -> np.ndarray:
     document = np.repeat(np.arange(len(lengths)), pieces)
     offsets = (np.arange(len(document)) - (pieces.cumsum() - pieces)[document]) * max_tokens
     rows = np.stack([bounds[document], offsets, np.minimum(max_tokens, lengths[document] - offsets)], axis=1)
-    return rows[rows[:, 2] > 1]  # a lone token has nothing to be predicted from
+    return rows[rows[:, 2] > 1]  # a window of one token has no target
 
 
 class MegatronCorpus:
-    """A user's `.bin` and `.idx`, read where they lie. Every token is a target but a window's first."""
+    """A user's `.bin` and `.idx`, read in place. Every token except a window's first is a target."""
 
     def __init__(self, prefix: Path, windows_file: Path, tokens: int, vocabulary: int):
         self._prefix, self._vocabulary, self.tokens = prefix, vocabulary, tokens

@@ -1,4 +1,8 @@
-"""Loading a checkpoint's tokenizer, and training a byte-level BPE for a model that starts from scratch."""
+"""Loading a checkpoint's tokenizer, and training a byte-level BPE for a model that starts from scratch.
+
+The trained one makes single tokens of boilerplate: JSON keys, prompts, stock errors, the lines of a screen. A small
+model learns to copy only after it has learned everything easier, so each token of boilerplate delays that.
+"""
 
 import json
 import re
@@ -49,7 +53,7 @@ def load_tokenizer(source: str | Path) -> PreTrainedTokenizerFast:
 
 
 def train_tokenizer(sample: Sequence[Trajectory], vocab_size: int, template: Template) -> PreTrainedTokenizerFast:
-    """Train on rendered text. Boilerplate (see `phrases`) may merge across words; nothing else."""
+    """Train on rendered text. Only boilerplate may merge across words."""
     wordings = cycle(map(Messages, (for_cpt(template), template, *for_sft(template))))
     domains: dict[str, list[Trajectory]] = defaultdict(list)
     for trajectory in sample:
@@ -109,14 +113,14 @@ def _splitter(phrases: list[str], without: Sequence[str] = ()) -> pre_tokenizers
 # A word never takes the space before it, so it is the same token wherever it stands, and a small model can copy it.
 UNIT = r"[^\W\d_]+|\d{1,3}| +|[\s\S]"
 _LONGEST = 200
-# Shares of the turns.
+# The share of turns in which a unit, or a run of units, must occur to count as common.
 _COMMON_UNIT, _COMMON_RUN = 0.02, 0.004
-# Of the trajectories. A name or a price stays on the screen for one whole episode, and that must not make it stock.
+# A stock passage is counted by trajectories, not turns, since a name or price can stay on screen for a whole episode.
 _STOCK_SHARE, _STOCK_AT_LEAST = 0.1, 5
 
 
 def common_runs(texts: Sequence[str], turns: int, most: int) -> list[str]:
-    """For short texts: whole runs of common units, which is all that lies between one name and the next."""
+    """Boilerplate of short texts: maximal runs of common units, such as the text between two file names."""
     split = [re.findall(UNIT, text) for text in texts]
     counts = Counter(unit for units in split for unit in set(units))
     common = {unit for unit, count in counts.items() if count >= _COMMON_UNIT * turns}

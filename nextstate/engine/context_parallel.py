@@ -21,10 +21,13 @@ from nextstate.model.language_model import LanguageModel, Scores
 def score_in_slices(
     model: LanguageModel, samples: Sequence[Sample], temperature: float, group: dist.ProcessGroup
 ) -> Scores:
-    """Every rank gets all log-probs, and its gradient flows through its own. Routing covers its own tokens."""
+    """Score samples over a context group.
+
+    Every rank gets all log-probs, but gradients and router totals cover only its own tokens.
+    """
     forest, device = Forest([sample.tokens for sample in samples]), model.device
     segments, padding = forest.segments, -len(forest.tokens) % group.size()
-    if padding:  # a tree of its own, which counts for nothing
+    if padding:  # padding forms a separate tree with no targets
         segments = Segments([*segments.lengths, padding], [*segments.parents, -1])
     size = segments.tokens // group.size()
     own = slice(group.rank() * size, (group.rank() + 1) * size)

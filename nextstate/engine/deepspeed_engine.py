@@ -1,4 +1,4 @@
-"""The second engine: DeepSpeed's ZeRO-2 and ZeRO-3, set up through accelerate.
+"""The second engine: DeepSpeed's ZeRO-2 and ZeRO-3.
 
 DeepSpeed partitions, gathers and reduces. Clipping, AdamW and the checkpoint format stay ours, so that a run gives the
 torch engine's results, and can move between the engines when it resumes.
@@ -28,10 +28,10 @@ from nextstate.model.checkpoint import Checkpoint
 from nextstate.model.forest import Sample
 from nextstate.model.hybrid import HybridModel
 from nextstate.model.language_model import LanguageModel, Scores
-from nextstate.model.loading import KEPT_IN_FP32, build
+from nextstate.model.loading import KEPT_IN_FP32, allocate, build
 from nextstate.model.weights import Weights
 
-_SAMPLER = -1  # stands among the ids of the modules that are using a parameter
+_SAMPLER = -1  # a fake module id that marks a parameter as in use
 
 
 class DeepSpeedEngine(Engine):
@@ -49,7 +49,7 @@ class DeepSpeedEngine(Engine):
         if parallel.zero_stage == 3:
             _partition(deepspeed, model, config, self.dtype, world.device)
         else:
-            _allocate(model, self.dtype, world.device)
+            allocate(model, world.device, self.dtype)
         trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         self._adamw = FlatAdamW(
             [
@@ -58,11 +58,9 @@ class DeepSpeedEngine(Engine):
                 for decayed in (True, False)
             ]
         )
-        accelerator = _accelerator(config)
-        self._engine, _ = accelerator.prepare(_Scorer(model), self._adamw)
+        self._engine, self._zero, *_ = deepspeed.initialize(model=_Scorer(model), optimizer=self._adamw, config=config)
         # DeepSpeed's hooks and globals would keep this stage's model in memory through the next.
-        weakref.finalize(self, accelerator.free_memory).atexit = False
-        self._zero = self._engine.optimizer
+        weakref.finalize(self, self._engine.destroy).atexit = False
         self._running = deepspeed.runtime.zero.parameter_offload.FWD_MODULE_STACK
         self._fragments = fragments(self._zero, self._adamw, trained, self.shapes)
 
@@ -93,7 +91,7 @@ class DeepSpeedEngine(Engine):
         whole_norm, norm = self._sum_whole_gradients(), math.inf
 
         def clipping() -> float | None:
-            """Asked by AdamW, once ZeRO has its part of the norm. If that is not finite, ZeRO never calls AdamW."""
+            """The clipping factor. AdamW calls this after ZeRO has computed its norm, unless that is not finite."""
             nonlocal norm
             norm = math.hypot(float(self._zero._global_grad_norm), whole_norm)
             return self.settings.max_grad_norm / max(norm, self.settings.max_grad_norm) if math.isfinite(norm) else None
@@ -109,18 +107,14 @@ class DeepSpeedEngine(Engine):
         return norm
 
     def _sum_whole_gradients(self) -> float:
-        """Do for the withheld parameters what ZeRO does for the rest. Returns their gradient's norm."""
-        if not self._whole:
-            return 0.0
-        grads = [shard.grad for shard in self._whole]
-        summed = self.world.sum(torch.cat([grad.flatten() for grad in grads])) / self.world.size
-        for grad, part in zip(grads, summed.split([grad.numel() for grad in grads]), strict=True):
-            grad.copy_(part.view_as(grad))
-        return summed.norm().item()
+        """Reduce the gradients of the parameters that ZeRO does not manage, and return their norm."""
+        grads = [shard.grad.div_(self.world.size) for shard in self._whole]
+        self.world.sum_in_place(grads)
+        return torch.nn.utils.get_total_norm(grads).item()
 
     @contextmanager
     def sampling(self) -> Iterator[None]:
-        """Gather each layer once, not once a token: ZeRO-3 releases no parameter that is in use."""
+        """Keep layers gathered between forward passes, by marking their parameters as in use."""
         if self.parallel.zero_stage == 3:
             parameter: Any
             for parameter in self.model.parameters():
@@ -130,7 +124,7 @@ class DeepSpeedEngine(Engine):
             self._zero.empty_partition_cache()
 
     def pieces(self) -> Iterator[Piece]:
-        # The ranks talk here, and never while the pieces are read: a rank whose disk fails stops reading.
+        # Do all collectives now, not while the pieces are being written: a rank whose disk fails stops iterating.
         rows = [fragment.rows(self.world) for fragment in self._fragments.values()]
         whole = [(name, 0, tensor) for _, name, tensor in self._whole_optimizer.stored() if self.world.first]
         return chain(*rows, whole)
@@ -139,12 +133,10 @@ class DeepSpeedEngine(Engine):
         def load() -> None:
             for fragment in self._fragments.values():
                 fragment.load(checkpoint, fragment.tensors)
-            for shard, name, tensor in self._whole_optimizer.stored():
-                tensor.copy_(checkpoint.read(name, shard.shape))
+            self._whole_optimizer.restore(checkpoint)
 
         self.world.together(load)
         self._publish()
-        self._whole_optimizer.updates = checkpoint.progress.updates
 
     def _publish(self) -> None:
         """Copy the fp32 master weights into those that the model computes with."""
@@ -159,7 +151,7 @@ class DeepSpeedEngine(Engine):
 
 
 class _Scorer(nn.Module):
-    """DeepSpeed prepares the backward pass in its own `forward`, so scoring has to be a module's."""
+    """Exposes `score` as `forward`, because DeepSpeed sets up the backward pass only in a module's `forward`."""
 
     def __init__(self, model: LanguageModel):
         super().__init__()
@@ -176,23 +168,9 @@ def _start_deepspeed(world: Ranks) -> ModuleType:
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated")  # DeepSpeed's calls, not ours
     if world.device.type == "cpu":  # else it compiles, for minutes, a collective that only its inference engine uses
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    if FlatAdamW not in (supported := deepspeed.runtime.zero.utils.ZERO_SUPPORTED_OPTIMIZERS):
-        supported.append(FlatAdamW)
     world.form_group()
     deepspeed.init_distributed(torch.distributed.get_backend())
     return deepspeed
-
-
-def _accelerator(config: dict[str, Any]) -> Any:
-    from accelerate import Accelerator, DeepSpeedPlugin
-    from accelerate.state import AcceleratorState
-    from transformers.integrations.deepspeed import unset_hf_deepspeed_config
-
-    AcceleratorState._reset_state(reset_partial_state=True)  # it allows one plugin, and each stage has its own
-    plugin = DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=False)
-    accelerator = Accelerator(deepspeed_plugin=plugin, mixed_precision="bf16" if config["bf16"]["enabled"] else "no")
-    unset_hf_deepspeed_config()  # else transformers would partition every model that it builds from now on
-    return accelerator
 
 
 def _config(parallel: ParallelSettings, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
@@ -210,13 +188,14 @@ def _config(parallel: ParallelSettings, dtype: torch.dtype, device: torch.device
         "bf16": {"enabled": dtype == torch.bfloat16, "check_grad_overflow": True},
         "data_types": {"grad_accum_dtype": "fp32"},
         "communication_data_type": "fp32",
+        "zero_allow_untested_optimizer": True,
         "zero_force_ds_cpu_optimizer": False,
         "zero_optimization": zero,
     }
 
 
 def _withhold(model: LanguageModel, world: Ranks) -> list[Shard]:
-    """ZeRO casts all that it finds, so the few parameters that must stay in fp32 become plain attributes."""
+    """Hide the parameters that must stay in fp32 from ZeRO, which would cast them, by making them plain attributes."""
     shards = []
     for name, parameter in list(model.named_parameters()):
         if name.endswith(KEPT_IN_FP32):
@@ -228,24 +207,13 @@ def _withhold(model: LanguageModel, world: Ranks) -> list[Shard]:
     return shards
 
 
-def _allocate(module: nn.Module, dtype: torch.dtype, device: torch.device) -> None:
-    """Give unset memory to the parameters that have none yet."""
-    for parameter in module.parameters():
-        if parameter.is_meta:
-            room = nn.Parameter(torch.empty_like(parameter, dtype=dtype, device=device), parameter.requires_grad)
-            torch.utils.swap_tensors(parameter, room)
-    for owner in module.modules():
-        for name, buffer in owner.named_buffers(recurse=False):
-            setattr(owner, name, buffer.to(device))
-
-
 def _partition(
     deepspeed: ModuleType, model: LanguageModel, config: dict[str, Any], dtype: torch.dtype, device: torch.device
 ) -> None:
     """Partition a layer at a time, so that no rank ever holds the whole model."""
     model.sharded = True
     for module in (*model.layers, model):
-        _allocate(module, dtype, device)
+        allocate(module, device, dtype)
         deepspeed.zero.Init(module=module, config_dict_or_path=config, dtype=dtype)
     # ZeRO gathers a weight when its module is called, but layers also read weights of modules that they never call.
     for layer in model.layers:
@@ -257,7 +225,10 @@ def _partition(
 
 
 def _require_gradient(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    """ZeRO-3 reduces a layer's gradients when its input's arrives. Under LoRA, the first layer's would have none."""
+    """Make a layer's input require a gradient.
+
+    ZeRO-3 reduces a layer's gradients when that one arrives, and under LoRA the first layer's input has none.
+    """
     if inputs and torch.is_grad_enabled() and not inputs[0].requires_grad:
         return inputs[0].detach().requires_grad_(), *inputs[1:]
     return inputs

@@ -1,4 +1,4 @@
-"""What the loop needs of an engine: a model that is laid out over the ranks, and a way to update and store it."""
+"""The interface between the loop and a sharded model, and the packing of trees into micro-batches."""
 
 import ctypes
 import heapq
@@ -22,13 +22,13 @@ from nextstate.model.weights import Shapes, Weights
 Tree = Sequence[Sample]
 """Samples with a common prefix. They are never split between micro-batches."""
 IDLE = [Sample(np.zeros(2, dtype=np.int64), np.array([False, True]))]
-"""What a rank with no work runs, with no weight, so that it joins every collective."""
+"""A dummy batch. A rank with no work runs it with zero loss weight, so that it joins every collective."""
 
 
 class Engine(ABC):
     model: LanguageModel
     shapes: Shapes
-    """Of the whole model, whatever this rank holds."""
+    """The full shape of each parameter, not that of this rank's shard."""
 
     def __init__(self, source: Weights, settings: StageSettings, parallel: ParallelSettings, world: Ranks):
         self.source, self.settings, self.parallel, self.world = source, settings, parallel, world
@@ -37,7 +37,7 @@ class Engine(ABC):
             keep_freed_memory()
 
     def units(self, trees: Sequence[Tree]) -> Sequence[Tree]:
-        """What must stay together: whole trees, unless the model has nothing to gain from that."""
+        """The groups of samples that packing keeps together: trees, or single samples if prefixes are not shared."""
         return trees if self.model.shares_prefixes else [[sample] for tree in trees for sample in tree]
 
     def micro_batches(self, trees: Sequence[Tree]) -> list[list[Sample]]:
@@ -72,7 +72,7 @@ class Engine(ABC):
 
     @abstractmethod
     def sampling(self) -> AbstractContextManager[None]:
-        """Hold the weights ready for many small forward passes."""
+        """Keep the weights gathered and cast inside the block, for the many small passes of decoding."""
 
     @abstractmethod
     def pieces(self) -> Iterator[Piece]:
@@ -90,7 +90,10 @@ def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
 
 
 def keep_freed_memory() -> None:
-    """glibc gives every large freed block back to the kernel, which then zeroes its pages again for the next tensor."""
+    """Make glibc reuse large freed blocks.
+
+    By default it returns them to the kernel, which must zero the pages again for the next tensor.
+    """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 28)
@@ -117,7 +120,7 @@ def divide(sizes: Sequence[int], ranks: int, budget: int) -> list[list[list[int]
             break
         rounds += 1
     batches = [sorted(members) for _, _, members in sorted(bins, reverse=True)]
-    # Dealt back and forth, so that no rank takes the largest of every round.
+    # Alternate the direction in each round, so that no rank always gets the largest micro-batch.
     dealt = [
         batches[start : start + ranks][:: -1 if start // ranks % 2 else 1] for start in range(0, len(batches), ranks)
     ]

@@ -23,7 +23,7 @@ MOST_SKIPPED_IN_A_ROW = 10
 
 
 def train(
-    stage: Stage, engine: Engine, folder: Path, logging: LoggingSettings, describe: Callable[[Path], None]
+    stage: Stage, engine: Engine, folder: Path, logging: LoggingSettings, describe: Callable[[Path], None] | None = None
 ) -> Path:
     """Train to the last step, from the newest checkpoint in `folder` if there is one. Returns the final checkpoint."""
     world, settings, progress = engine.world, engine.settings, Progress()
@@ -104,7 +104,7 @@ def _step(stage: Stage, engine: Engine, settings: StageSettings, progress: Progr
     )
 
 
-def _save(engine: Engine, progress: Progress, folder: Path, describe: Callable[[Path], None]) -> None:
+def _save(engine: Engine, progress: Progress, folder: Path, describe: Callable[[Path], None] | None) -> None:
     def drop_older() -> None:
         for older in checkpoints(folder)[:-1]:
             shutil.rmtree(older)
@@ -121,9 +121,10 @@ def _status(metrics: dict[str, float]) -> str:
 
 @contextmanager
 def resumable(world: Ranks, work: str) -> Iterator[Callable[[], None]]:
-    """For long work before a stage's first step. Call the result between pieces that are safe on disk.
+    """Make long work before a stage's first step interruptible by Slurm's SIGUSR1.
 
-    After Slurm's warning it stops as the loop does, so that the job is requeued. Other signals act at once.
+    Call the yielded function whenever the work so far is on disk. It raises `Interrupted` if the signal has come, so
+    that the job is requeued. Other signals act at once.
     """
     with _stop_signals(signal.SIGUSR1) as signals:
 
@@ -136,7 +137,7 @@ def resumable(world: Ranks, work: str) -> Iterator[Callable[[], None]]:
 
 @contextmanager
 def _stop_signals(*numbers: signal.Signals) -> Iterator[list[int]]:
-    """Note these signals, so that the step can finish and save. A second Ctrl-C acts at once."""
+    """Record these signals instead of exiting, so that the step can finish and save. A second Ctrl-C exits."""
     received: list[int] = []
 
     def note(number: int, _: object) -> None:

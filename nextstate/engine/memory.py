@@ -23,9 +23,9 @@ class Workload:
     dtype: torch.dtype
     optimizer: str
     tokens: int
-    """In the largest micro-batch."""
+    """Tokens in the largest micro-batch."""
     sampled_tokens: int = 0
-    """Whose keys and values one rank holds during rollouts."""
+    """Tokens in one rank's key-value cache during rollouts."""
 
 
 def estimate(model: LanguageModel, config: ModelConfig, parallel: ParallelSettings, work: Workload) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""A stage's metrics: one JSON line a step, TensorBoard files, and Weights & Biases if asked for."""
+"""A stage's metrics: the JSON Lines, TensorBoard and W&B logs, and FLOPs, MFU and peak memory."""
 
 import json
 import math
@@ -47,7 +47,7 @@ class MetricsLog:
             self._wandb.log(finite, step=step)
 
     def sync(self) -> None:
-        """Before a checkpoint, so that no step is saved but not logged."""
+        """Flush the log to disk. Called before a checkpoint, so that every saved step is also logged."""
         os.fsync(self._file.fileno())
 
     def close(self) -> None:
@@ -62,7 +62,7 @@ _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989,
 
 
 def model_flops(engine: Engine, trees: Sequence[Tree]) -> float:
-    """0 for a model of another architecture."""
+    """The FLOPs of training on `trees`, or 0 for a model of another architecture."""
     return training_flops(engine.model.config, engine.shapes, trees) if isinstance(engine.model, HybridModel) else 0.0
 
 
@@ -83,7 +83,7 @@ def training_flops(config: ModelConfig, shapes: Shapes, trees: Sequence[Tree]) -
 
 
 def utilisation(engine: Engine, flops: float, seconds: float) -> dict[str, float]:
-    """`mfu` is given only for a GPU whose peak is known."""
+    """Peak memory, TFLOP/s a rank, and `mfu` if the GPU's peak rate is known."""
     device = engine.world.device
     if device.type == "cuda":
         memory, name = torch.cuda.max_memory_allocated(device), torch.cuda.get_device_name(device)

@@ -1,11 +1,16 @@
-"""This rank's part of each parameter.
+"""AdamW and Muon, on this rank's shard of each parameter.
 
-FSDP and expert parallelism both cut along the first dimension, so a rank always holds one run of rows. Loading,
-the optimisers and checkpoints work on those rows as plain tensors, and need know nothing else of the layout.
+FSDP and expert parallelism both split the first dimension, so a shard is always one run of rows. Loading, optimisers
+and checkpoints treat those rows as plain tensors, and know nothing else of the layout.
+
+Muon replaces a matrix's momentum by the nearest orthogonal matrix (Jordan et al., 2024). Scaled by 0.2 sqrt(longer
+side), its update is as large as AdamW's (Liu et al., 2025). Each expert is a separate matrix. `torch.optim.Muon` cannot
+serve: it takes only 2-D parameters, and always orthogonalises in bf16.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +18,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim.adamw import adamw
 
 from nextstate.engine.settings import StageSettings
+from nextstate.model.checkpoint import Checkpoint
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -24,10 +30,10 @@ class Shard:
     name: str
     parameter: nn.Parameter
     shape: tuple[int, ...]
-    """Of the whole parameter."""
+    """The shape of the whole parameter."""
     start: int = 0
     primary: bool = True
-    """Of the ranks that hold these same rows, this is the one that counts and saves them."""
+    """True on one of the ranks that hold these rows: the one that saves them and counts them in the gradient norm."""
 
     @property
     def value(self) -> Tensor:
@@ -47,7 +53,7 @@ BETAS, EPSILON = (0.9, 0.95), 1e-8
 ADAMW_SLOTS = ("exp_avg", "exp_avg_sq")
 _MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-# Matrices that are tables, or rows of unrelated gates, rather than linear maps.
+# Embeddings, convolution taps and gates are 2-D but are not linear maps between features, so they use AdamW.
 _NOT_FOR_MUON = (
     "embed",
     "wte",
@@ -74,7 +80,7 @@ def slots(name: str, shape: tuple[int, ...], optimizer: str) -> tuple[str, ...]:
 def adamw_step(
     value: Tensor, grad: Tensor, moments: dict[str, Tensor], updates: int, rate: float, decay: float
 ) -> None:
-    """In place. `updates` counts those already made."""
+    """One fused AdamW step, in place. `updates` is the number of earlier steps."""
     first, second = moments.values()
     adamw(
         [value],
@@ -109,6 +115,20 @@ def orthogonalize(x: Tensor) -> Tensor:
     return batch.view(x.shape)
 
 
+def muon_step(
+    value: Tensor,
+    grad: Tensor,
+    momentum: Tensor,
+    rate: float,
+    beta: float,
+    nearest: Callable[[Tensor], Tensor],
+    shape: Sequence[int],
+) -> None:
+    """One Nesterov step, in place. `nearest` orthogonalises these rows of a matrix whose full size is `shape`."""
+    direction = nearest(grad.lerp_(momentum.lerp_(grad, 1 - beta), beta))
+    value.add_(direction.to(value.device), alpha=-rate * 0.2 * max(shape[-2:]) ** 0.5)
+
+
 class Optimizer:
     def __init__(self, shards: Sequence[Shard], settings: StageSettings, dtype: torch.dtype, device: torch.device):
         """`dtype` and `device` are those of Muon's matrix products."""
@@ -125,8 +145,12 @@ class Optimizer:
     def step(self, rate: float) -> None:
         for shard in self.shards:
             decay = self.settings.weight_decay if decays(shard.shape) else 0.0
-            if "momentum" in self.state[shard.name]:
-                self._muon(shard, rate, decay)
+            if (momentum := self.state[shard.name].get("momentum")) is not None:
+                if decay:
+                    shard.value.mul_(1 - rate * decay)
+                muon_step(
+                    shard.value, shard.grad, momentum, rate, _MOMENTUM, partial(self._orthogonalize, shard), shard.shape
+                )
             elif len(shard.value):
                 adamw_step(shard.value, shard.grad.contiguous(), self.state[shard.name], self.updates, rate, decay)
         self.updates += 1
@@ -138,17 +162,17 @@ class Optimizer:
             for slot, tensor in self.state[shard.name].items():
                 yield shard, f"{shard.name}:{slot}", tensor
 
-    def _muon(self, shard: Shard, rate: float, decay: float) -> None:
-        momentum = self.state[shard.name]["momentum"].lerp_(shard.grad, 1 - _MOMENTUM)
-        direction = shard.grad.lerp_(momentum, _MOMENTUM).to(self.device, self.dtype)
-        parameter = shard.parameter
-        if isinstance(parameter, DTensor) and parameter.ndim == 2:  # its rows lie on several ranks; experts are whole
+    def restore(self, checkpoint: Checkpoint) -> None:
+        for shard, name, tensor in self.stored():
+            tensor.copy_(checkpoint.read(name, shard.shape, shard.rows))
+        self.updates = checkpoint.progress.updates
+
+    def _orthogonalize(self, shard: Shard, direction: Tensor) -> Tensor:
+        """A matrix whose rows lie on several ranks is gathered first. Each expert is already whole on one rank."""
+        direction, parameter = direction.to(self.device, self.dtype), shard.parameter
+        if isinstance(parameter, DTensor) and parameter.ndim == 2:
             spread = DTensor.from_local(
                 direction, parameter.device_mesh, parameter.placements, shape=parameter.shape, stride=parameter.stride()
             )
-            direction = orthogonalize(spread.full_tensor())[shard.rows]
-        elif len(direction):
-            direction = orthogonalize(direction)
-        if decay:
-            shard.value.mul_(1 - rate * decay)
-        shard.value.add_(direction.to(momentum.device), alpha=-rate * 0.2 * max(shard.shape[-2:]) ** 0.5)
+            return orthogonalize(spread.full_tensor())[shard.rows]
+        return orthogonalize(direction) if len(direction) else direction

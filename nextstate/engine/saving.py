@@ -1,4 +1,4 @@
-"""Writing checkpoints from many ranks, so that each is complete or absent."""
+"""Writing a checkpoint atomically from many ranks."""
 
 import shutil
 from collections.abc import Callable, Iterable, Iterator

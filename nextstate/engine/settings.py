@@ -1,4 +1,4 @@
-"""The recipe's keys that the loop reads: those that every stage has, and `[parallel]`."""
+"""The recipe keys that the loop reads (those common to all stages, `[parallel]`, `[logging]`), and their checks."""
 
 from typing import Literal
 
@@ -15,7 +15,7 @@ class StageSettings(Settings):
     optimizer: Literal["adamw", "muon"] = "adamw"
     """Muon takes the hidden matrices and the experts. Everything else stays with AdamW."""
     learning_rate: PositiveFloat = 1e-5
-    """The peak. Muon's updates are scaled to the size of AdamW's, so one rate serves both."""
+    """The peak rate. Muon's updates are scaled to the size of AdamW's, so one rate serves both."""
     warmup: float = Field(0.05, ge=0, le=1)
     """The share of the steps over which the rate rises from zero."""
     decay: float = Field(0.5, ge=0, le=1)
@@ -37,12 +37,12 @@ class StageSettings(Settings):
 
 
 class ParallelSettings(Settings):
-    """How the work is laid out. Apart from rounding, none of this changes a result, so it may change on resuming."""
+    """How work is divided between ranks. These change results only by rounding, so they may change on resuming."""
 
     engine: Literal["torch", "deepspeed"] = "torch"
     """`torch` is FSDP2 with expert and context parallelism; `deepspeed` is ZeRO."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
-    """Of the arithmetic: trained weights stay in fp32. `auto` is bf16 where the hardware has it."""
+    """The dtype of arithmetic; trained weights stay in fp32. `auto` is bf16 where the hardware has it."""
     micro_batch_tokens: PositiveInt = 16_384
     """The most tokens in one forward pass of a context group. A larger trajectory or GSPO group runs alone."""
     recompute: bool = False
@@ -67,7 +67,7 @@ class LoggingSettings(Settings):
 
 
 def check_layout(parallel: ParallelSettings, stage: StageSettings, config: ModelConfig | None, ranks: int) -> None:
-    """`config` is None for a model of another architecture."""
+    """Raise if the parallel layout cannot run on `ranks` ranks. `config` is None for other architectures."""
     if parallel.engine == "deepspeed":
         if stage.optimizer == "muon":
             raise UserError("Muon needs whole matrices, and ZeRO flattens them; use adamw, or parallel.engine=torch")

@@ -1,4 +1,4 @@
-"""Laying a model out over the ranks, from outside: FSDP2 for all weights, and the experts divided first.
+"""Sharding a model with FSDP2, and expert parallelism, in which tokens travel to their experts by all-to-all.
 
     ranks = replicas x parallel.shard           one copy of the weights in each run of `shard` ranks
     shard = expert shards x parallel.expert     neighbours divide the experts; FSDP cuts each share further
@@ -7,7 +7,6 @@
 Neighbouring ranks share a node, so the all-to-alls stay on its fast links when the group fits in it.
 """
 
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -28,14 +27,10 @@ from nextstate.model.loading import KEPT_IN_FP32
 from nextstate.model.moe import Experts
 
 
-@dataclass(frozen=True)
-class Sharded:
-    shards: list[Shard]
-    context: dist.ProcessGroup | None
-
-
-def shard_model(model: LanguageModel, parallel: ParallelSettings, world: Ranks, dtype: torch.dtype) -> Sharded:
-    """Shard a model that is on the meta device, and give this rank's part unset memory."""
+def shard_model(
+    model: LanguageModel, parallel: ParallelSettings, world: Ranks, dtype: torch.dtype
+) -> tuple[list[Shard], dist.ProcessGroup | None]:
+    """Shard a meta-device model and allocate this rank's part. Returns its shards and its context-parallel group."""
     shapes, shard = model.shapes, parallel.shard or world.size
     replicas = world.size // shard
 
@@ -81,7 +76,7 @@ def shard_model(model: LanguageModel, parallel: ParallelSettings, world: Ranks, 
             start += world.rank % parallel.expert * len(parameter)
         shards.append(Shard(name, parameter, shapes[name], start, primary=world.rank < shard))
     context = mesh(data=world.size // parallel.context, context=parallel.context) if parallel.context > 1 else None
-    return Sharded(shards, context.get_group("context") if context else None)
+    return shards, context.get_group("context") if context else None
 
 
 def _allocate(model: nn.Module, store: torch.device, compute: torch.device) -> None:
@@ -96,7 +91,7 @@ def _allocate(model: nn.Module, store: torch.device, compute: torch.device) -> N
 
 
 def divide_experts(experts: Experts, group: dist.ProcessGroup) -> None:
-    """On the meta device: keep room for this rank's experts alone."""
+    """Shrink meta-device experts to this rank's share, and route their tokens through `group`."""
     for name, whole in list(experts.named_parameters()):
         part = whole.new_empty(len(whole) // group.size(), *whole.shape[1:])
         experts.register_parameter(name, nn.Parameter(part, whole.requires_grad))
@@ -106,7 +101,7 @@ def divide_experts(experts: Experts, group: dist.ProcessGroup) -> None:
 def _routed_across(
     group: dist.ProcessGroup, x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor
 ) -> Tensor:
-    """A rank that sends or receives nothing runs every step all the same, forward and backward."""
+    """Send tokens to their experts' ranks and back. A rank with no tokens still joins every all-to-all."""
     ranks, held = group.size(), len(down)
     flat = choices.flatten()
     order = flat.argsort(stable=True)

@@ -1,4 +1,4 @@
-"""What a stage gives the loop, and the next-token loss that CPT and SFT share."""
+"""`Stage` and `Update`, which a stage implements; the next-token loss; and running one optimiser update."""
 
 import math
 from abc import ABC, abstractmethod
@@ -31,12 +31,12 @@ class Update(Protocol):
 
 
 class Stalled(UserError):
-    """A step cannot go on, as when its judge is dead. It is raised on every rank, before the step's first update."""
+    """A step cannot finish, for example because the judge is down. Every rank raises it before the first update."""
 
 
 class Stage(ABC):
     position = 0
-    """How far into its data the stage is. With the seed and the step, that decides all that it does next."""
+    """The offset into the stage's data. With the seed and the step number, it determines all later batches."""
 
     @abstractmethod
     def updates(self, step: int, engine: Engine, metrics: dict[str, float]) -> Iterator[Update]:
@@ -49,7 +49,7 @@ class Stage(ABC):
         """Called on the first rank when a step has been finished and saved."""
 
     def close(self) -> None:  # noqa: B027
-        """Let go of servers and threads."""
+        """Close connections and stop threads."""
 
 
 class NextToken:
@@ -77,7 +77,7 @@ class NextToken:
 def accumulate(
     engine: Engine, update: Update, previous_load: Tensor | None, balance_weight: float
 ) -> tuple[dict[str, Tensor], Tensor | None]:
-    """Leave the update's gradient in the model. Returns this rank's share of the figures and of the experts' load."""
+    """Run forward and backward on all micro-batches. Returns this rank's share of the metrics and expert loads."""
     tokens = sum(len(sample.tokens) for tree in update.trees for sample in tree)
     figures: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=engine.world.device))
     load = None

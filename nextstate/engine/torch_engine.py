@@ -31,8 +31,7 @@ class TorchEngine(Engine):
         self.shapes, self._context = model.shapes, None
         if world.size > 1 or parallel.offload:
             world.form_group()
-            sharded = shard_model(model, parallel, world, self.dtype)
-            shards, self._context = sharded.shards, sharded.context
+            shards, self._context = shard_model(model, parallel, world, self.dtype)
         else:
             allocate(model, world.device)
             shards = [Shard(name, parameter, self.shapes[name]) for name, parameter in model.named_parameters()]
@@ -59,11 +58,7 @@ class TorchEngine(Engine):
         for shard in self.shards:
             if shard.parameter.grad is None:  # some architectures have weights that text never reaches
                 shard.parameter.grad = torch.zeros_like(shard.parameter)
-        whole = [shard.grad for shard in self.shards if not isinstance(shard.parameter, DTensor)]
-        if whole and self.world.size > 1:
-            summed = self.world.sum(torch.cat([grad.flatten() for grad in whole]))
-            for grad, part in zip(whole, summed.split([grad.numel() for grad in whole]), strict=True):
-                grad.copy_(part.view_as(grad))
+        self.world.sum_in_place([shard.grad for shard in self.shards if not isinstance(shard.parameter, DTensor)])
         counted = [shard.grad for shard in self.shards if shard.primary and len(shard.grad)]
         return self.world.sum(torch.nn.utils.get_total_norm(counted).double().square()).sqrt()
 
@@ -84,7 +79,7 @@ class TorchEngine(Engine):
 
     @contextmanager
     def _gathered(self) -> Iterator[None]:
-        """Gather each layer once, not once a token. Experts stay divided."""
+        """Keep layers gathered between forward passes, instead of gathering for each token. Experts stay divided."""
         inner = [module for module in self.model.modules() if isinstance(module, FSDPModule)][1:]
         for module in inner:
             module.set_reshard_after_forward(False, recurse=False)
@@ -95,7 +90,7 @@ class TorchEngine(Engine):
 
     @contextmanager
     def _cast(self) -> Iterator[None]:
-        """Cast each matrix once, not once a token."""
+        """Cast the matrices to the compute dtype once, instead of for each token."""
         masters = {
             shard.parameter: shard.parameter.data for shard in self.shards if not shard.name.endswith(KEPT_IN_FP32)
         }
@@ -111,9 +106,4 @@ class TorchEngine(Engine):
         return ((name, shard.start, tensor) for shard, name, tensor in self.optimizer.stored() if shard.primary)
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        def load() -> None:
-            for shard, name, tensor in self.optimizer.stored():
-                tensor.copy_(checkpoint.read(name, shard.shape, shard.rows))
-
-        self.world.together(load)
-        self.optimizer.updates = checkpoint.progress.updates
+        self.world.together(lambda: self.optimizer.restore(checkpoint))

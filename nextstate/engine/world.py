@@ -1,15 +1,16 @@
-"""The ranks of a run, and the few things that they tell each other. A lone process is a world of one."""
+"""The processes of a run, and the collectives between them. A single process is a world of size one."""
 
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed._functional_collectives import all_to_all_single_autograd, wait_tensor
 
 from nextstate.errors import UserError
 from nextstate.progress import Advance, progress
@@ -17,7 +18,7 @@ from nextstate.progress import Advance, progress
 Item = TypeVar("Item")
 Value = TypeVar("Value")
 # Ranks wait while the first one prepares data or writes out a model of hundreds of gigabytes.
-_PATIENCE = timedelta(hours=4)
+_TIMEOUT = timedelta(hours=4)
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,13 @@ class Ranks:
             dist.all_reduce(tensor)
         return tensor
 
+    def sum_in_place(self, tensors: list[Tensor]) -> None:
+        """Sum several small tensors over the ranks with one all-reduce."""
+        if tensors and self.size > 1:
+            summed = self.sum(torch.cat([tensor.flatten() for tensor in tensors]))
+            for tensor, part in zip(tensors, summed.split([tensor.numel() for tensor in tensors]), strict=True):
+                tensor.copy_(part.view_as(tensor))
+
     def anyone(self, flag: bool) -> bool:
         return bool(self.sum(torch.tensor(int(flag))))
 
@@ -52,7 +60,10 @@ class Ranks:
         return values
 
     def together(self, work: Callable[[], Value]) -> list[Value]:
-        """Run `work` on every rank. If one meets a user's mistake or a failing disk, all raise it and none hangs."""
+        """Run `work` on every rank and gather the results.
+
+        A `UserError` or `OSError` on one rank is raised on all of them, so that none hangs.
+        """
         try:
             outcome: tuple[list[Value], Exception | None] = [work()], None
         except (UserError, OSError) as error:
@@ -64,28 +75,28 @@ class Ranks:
         return [values[0] for values, _ in outcomes]
 
     def progress(self, label: str, total: int, done: int = 0) -> AbstractContextManager[Advance]:
-        """Shown by the first rank alone."""
+        """A progress bar that only the first rank shows."""
         return progress(label, total, done) if self.first else nullcontext(lambda amount=1, status="": None)
 
     def share(self, items: list[Item], work: Callable[[list[Item]], list[Value]]) -> list[Value]:
-        """Deal the items out to the ranks, which work `together`. All get every item's result, in the items' order."""
+        """Divide `items` between the ranks and run `work` on each share. Every rank gets all results, in order."""
         parts = self.together(lambda: work(items[self.rank :: self.size]))
         return [parts[index % self.size][index // self.size] for index in range(len(items))]
 
     def once(self, work: Callable[[], Value]) -> Value:
-        """Run `work` on the first rank while the others wait, and give all its result."""
+        """Run `work` on the first rank while the others wait, and return its result on every rank."""
         return self.together(lambda: [work()] if self.first else [])[0][0]
 
 
 @contextmanager
 def join_world() -> Iterator[Ranks]:
-    """Join the ranks that torchrun started, if it did."""
+    """Initialise the process group if torchrun started this process, and choose the device."""
     device = torch.device("cpu")
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
     if "RANK" in os.environ and not dist.is_initialized():
-        dist.init_process_group(_backend(device), timeout=_PATIENCE)
+        dist.init_process_group(_backend(device), timeout=_TIMEOUT)
     yield Ranks(dist.get_rank(), dist.get_world_size(), device) if dist.is_initialized() else Ranks(device=device)
     if dist.is_initialized():
         dist.destroy_process_group()
@@ -96,18 +107,5 @@ def _backend(device: torch.device) -> str:
 
 
 def all_to_all(x: Tensor, sending: list[int], receiving: list[int], group: dist.ProcessGroup) -> Tensor:
-    """Send `sending[i]` consecutive rows to rank i, and return the rows that arrive, in the order of ranks."""
-    return _AllToAll.apply(x, sending, receiving, group)
-
-
-class _AllToAll(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, sending: list[int], receiving: list[int], group: dist.ProcessGroup) -> Tensor:
-        ctx.way_back = receiving, sending, group
-        output = x.new_empty(sum(receiving), *x.shape[1:])
-        dist.all_to_all_single(output, x.contiguous(), receiving, sending, group)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return all_to_all(grad, *ctx.way_back), None, None, None
+    """Send `sending[i]` consecutive rows to rank i, and return the rows that arrive, in rank order. Differentiable."""
+    return wait_tensor(all_to_all_single_autograd(x.contiguous(), receiving, sending, group))

@@ -1,7 +1,7 @@
-"""What a rank holds under ZeRO: master weights and moments in flat buffers, cut without regard to rows.
+"""Mapping ZeRO's flat buffers of master weights and moments to our checkpoints, which store runs of rows.
 
-Our checkpoints store runs of rows. So a rank saves the rows that begin in its fragment, and its neighbours send it the
-end of the last one. It loads the rows that its fragment touches. No whole tensor is ever gathered.
+ZeRO may split a parameter in the middle of a row. A rank saves the rows that begin in its fragment, and its neighbours
+send it the rest of the last one. It loads every row that its fragment touches. No whole tensor is ever gathered.
 """
 
 import math
@@ -23,7 +23,7 @@ Clipping = Callable[[], float | None]
 
 
 class FlatAdamW(torch.optim.Optimizer):
-    """ZeRO puts its flat buffers in place of the parameters, and calls `step` once for each."""
+    """AdamW for ZeRO, which replaces the parameters by flat buffers and calls `step` once for each."""
 
     def __init__(self, groups: list[dict[str, Any]]):
         super().__init__(groups, {"lr": 0.0})
@@ -31,7 +31,7 @@ class FlatAdamW(torch.optim.Optimizer):
 
     @contextmanager
     def armed(self, rate: float, updates: int, clipping: Clipping) -> Iterator[None]:
-        """`updates` counts those already made."""
+        """Set the rate, the number of earlier updates and the clipping for the `step` calls inside the block."""
         self._update = rate, updates, clipping
         try:
             yield
@@ -82,7 +82,7 @@ class Fragment:
             self.tensors[suffix].copy_(stored.flatten()[skipped : skipped + count])
 
     def rows(self, world: Ranks) -> Iterator[Piece]:
-        """The rows that begin here. Every rank calls this at once, but may read the result later, or never."""
+        """The rows that begin in this fragment. The call is a collective; iterating over its result is not."""
         width, count = math.prod(self.shape[1:]), len(self.tensors[""])
         lead, stop = min(count, -self.start % width), self.start + count
         leads = world.gather((self.start, torch.stack([tensor[:lead] for tensor in self.tensors.values()]).cpu()))

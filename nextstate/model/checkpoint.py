@@ -24,7 +24,7 @@ MANIFEST = "checkpoint.json"
 
 
 class Progress(BaseModel):
-    """All that the loop needs to go on. Random numbers are drawn from the seed and the step, so they need no state."""
+    """The loop's state for resuming. Random numbers derive from the seed and the step, so none is stored."""
 
     step: int = 0
     position: int = 0

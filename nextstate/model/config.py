@@ -1,4 +1,4 @@
-"""The shape of a model, under the names that Qwen3.5's `config.json` uses."""
+"""A model's shape under the names of Qwen3.5's `config.json`, the released shapes, and the recipe's `[model]`."""
 
 import math
 from typing import Any, Literal, Self
@@ -65,7 +65,7 @@ class ModelConfig(Settings):
         return (layer + 1) % self.full_attention_interval == 0
 
     def for_tokens(self, tokens: int) -> Self:
-        """With room for a tokenizer of this size. A multiple of 64 suits matrix kernels, and shards evenly."""
+        """This config with a vocabulary of at least `tokens`, rounded up to 64 for matrix kernels and even shards."""
         return self.model_copy(update={"vocab_size": -(-tokens // 64) * 64})
 
     def active(self, shapes: dict[str, tuple[int, ...]]) -> int:
@@ -116,6 +116,7 @@ class ModelConfig(Settings):
         }
 
 
+# The released checkpoints that shipped recipes name, so that `plan` needs no download.
 _35B = ModelConfig()
 _397B = ModelConfig(
     hidden_size=4096,

@@ -1,4 +1,4 @@
-"""Guessing a row's next tokens from its own past: an observation often repeats most of an earlier one.
+"""Speculative decoding by prompt lookup, which pays because an observation often repeats most of an earlier one.
 
 The sampler reads a draft in one pass, draws at each position as it would have anyway, and keeps the draft for as long
 as it agrees with the draws. So a draft changes the time that a sample takes, and never the sample.
@@ -40,5 +40,5 @@ class Drafter:
 
 
 def common_length(drafts: Sequence[Sequence[int]]) -> int:
-    """All rows of a pass read as many tokens: as many as more than half of them have a draft for."""
+    """The draft length for a pass, in which all rows read equally many tokens: the median of their drafts' lengths."""
     return sorted(map(len, drafts))[(len(drafts) - 1) // 2]

@@ -24,19 +24,25 @@ from nextstate.model.weights import Layout, Weights, read_descriptions
 _SAMPLING_ROWS, _SAMPLING_TOKENS = 64, 32_768
 
 
+def load_with_transformers(folder: Path, dtype: torch.dtype | str) -> Any:
+    """Load from safetensors, without remote code. A missing tensor is an error."""
+    try:
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
+            folder, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        )
+    except (OSError, ValueError, RuntimeError) as error:
+        raise UserError(f"cannot load {folder} as a causal language model: {str(error).splitlines()[0]}") from error
+    model, report = loaded
+    if report["missing_keys"]:
+        raise UserError(f"{folder} has no tensor {min(report['missing_keys'])}; is the checkpoint complete?")
+    return model
+
+
 class ForeignWeights(Weights):
     """Loaded by transformers, which knows how each architecture's checkpoints rename and fuse their tensors."""
 
     def __init__(self, folder: Path):
-        try:
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
-                folder, dtype="auto", use_safetensors=True, trust_remote_code=False, output_loading_info=True
-            )
-        except (OSError, ValueError, RuntimeError) as error:
-            raise UserError(f"cannot load {folder} as a causal language model: {str(error).splitlines()[0]}") from error
-        model, report = loaded
-        if report["missing_keys"]:
-            raise UserError(f"{folder} has no tensor {min(report['missing_keys'])}; is the checkpoint complete?")
+        model = load_with_transformers(folder, "auto")
         self.folder, self.config = folder, model.config.to_diff_dict()
         state = model.state_dict()
         self._tensors = {

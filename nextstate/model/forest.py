@@ -1,7 +1,7 @@
 """The one batch type: sequences merged into trees, so that every common prefix is computed once.
 
 Packed documents are many roots. SFT is a trunk of history with a branch for each turn. A GSPO group is one prompt
-with a leaf for each completion. All three come from the same builder, which finds the sharing by itself.
+with a leaf for each completion. All three come from the same builder, which finds the common prefixes.
 """
 
 from collections import defaultdict
@@ -133,6 +133,11 @@ class DeltaHeads(NamedTuple):
 
 
 class Mixer(Protocol):
+    """The operations that mix information between tokens: convolution with the delta rule, and attention.
+
+    Layers own the weights and all per-token work, so one model serves training, decoding and context parallelism.
+    """
+
     positions: Tensor
 
     def recur(self, layer: int, heads: DeltaHeads, qkv: Tensor, taps: Tensor, g: Tensor, beta: Tensor) -> Tensor:
@@ -143,7 +148,7 @@ class Mixer(Protocol):
 
 
 class ForestMixer:
-    """Training: a whole forest, with no past and nothing kept."""
+    """The mixer for training: it runs a whole forest, and keeps no cache."""
 
     def __init__(self, segments: Segments, device: torch.device):
         self.segments = segments

@@ -49,7 +49,7 @@ class Backbone(nn.Module):
 
 
 class HybridModel(LanguageModel):
-    """Its weights start unset: get one from `nextstate.model.loading`."""
+    """Its weights are uninitialised. Use `nextstate.model.loading` to get a model with weights."""
 
     def __init__(self, config: ModelConfig):
         super().__init__()

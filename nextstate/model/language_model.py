@@ -1,4 +1,4 @@
-"""What training asks of any model: the log-probs of some samples' targets."""
+"""The interface that training needs of any model: the log-probs of samples' targets."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -26,9 +26,9 @@ class LanguageModel(nn.Module, ABC):
 
     shares_prefixes = True
     sharded = False
-    """Every forward pass is then a collective, which all ranks must join."""
+    """If true, every forward pass is a collective that all ranks must join."""
     compute_device: torch.device | None = None
-    """Set where it differs from that of the weights, as it does when they are offloaded."""
+    """The device of arithmetic, if it is not that of the weights, as when they are offloaded."""
 
     @property
     def device(self) -> torch.device:

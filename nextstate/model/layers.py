@@ -13,7 +13,7 @@ from nextstate.model.forest import DeltaHeads, Mixer
 
 
 class Weight(nn.Module):
-    """A module that is only a `weight`, to give a parameter the name that checkpoints know it by."""
+    """A module that holds only `weight`, so that the parameter has the name used in checkpoints."""
 
     def __init__(self, *shape: int):
         super().__init__()
@@ -29,7 +29,7 @@ class Linear(Weight):
 
 
 class RMSNorm(Weight):
-    """Scales by `offset` + weight. Qwen3.5 stores its scales less one, but for that of Gated DeltaNet."""
+    """Scales by `offset` + weight. Qwen3.5 stores each scale minus one, except in Gated DeltaNet's norm."""
 
     def __init__(self, size: int, eps: float, offset: float = 1.0):
         super().__init__(size)

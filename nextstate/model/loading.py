@@ -1,4 +1,4 @@
-"""From what a user names (a folder, a run, a hub id) to a model with its weights."""
+"""Loading a model from a Hugging Face folder, a run folder, a checkpoint or a hub id."""
 
 import re
 from pathlib import Path
@@ -74,7 +74,7 @@ def read_config(source: str | Path) -> dict[str, Any]:
 
 
 def hybrid_config(config: dict[str, Any]) -> ModelConfig | None:
-    """None for a model of another architecture."""
+    """Parse a Qwen3.5 `config.json`. Returns None for any other architecture."""
     return ModelConfig.from_hugging_face(config) if config.get("model_type") in MODEL_TYPES else None
 
 
@@ -89,7 +89,7 @@ def skeleton(config: dict[str, Any]) -> LanguageModel:
 
 
 def build(weights: Weights, frozen_dtype: torch.dtype = torch.float32) -> LanguageModel:
-    """The skeleton that these weights fill, with its adapters."""
+    """Build the meta-device model for `weights`, with LoRA adapters if it has them."""
     model = skeleton(weights.config)
     for name, buffer in model.named_buffers():
         if (stored := weights.buffer(name)) is not None:
@@ -100,17 +100,20 @@ def build(weights: Weights, frozen_dtype: torch.dtype = torch.float32) -> Langua
 
 
 def with_adapters(model: LanguageModel, rank: int, scale: float, frozen_dtype: torch.dtype) -> None:
-    """What is not trained needs no fp32 copy."""
+    """Add LoRA adapters, and cast the frozen weights to `frozen_dtype`, since they need no fp32 master copy."""
     _cast(model, frozen_dtype)
     lora.add_lora(model, rank, scale)
 
 
-def allocate(model: LanguageModel, device: torch.device) -> None:
-    """Give a skeleton unset memory. Unlike `to_empty`, this keeps buffers, and keeps tied parameters tied."""
-    for parameter in model.parameters():
-        room = torch.nn.Parameter(torch.empty_like(parameter, device=device), parameter.requires_grad)
-        torch.utils.swap_tensors(parameter, room)
-    model.to(device)
+def allocate(module: torch.nn.Module, device: torch.device, dtype: torch.dtype | None = None) -> None:
+    """Give uninitialised memory to the parameters on the meta device. Unlike `to_empty`, it keeps buffers and ties."""
+    for parameter in module.parameters():
+        if parameter.is_meta:
+            room = torch.nn.Parameter(torch.empty_like(parameter, dtype=dtype, device=device), parameter.requires_grad)
+            torch.utils.swap_tensors(parameter, room)
+    for owner in module.modules():
+        for name, buffer in owner.named_buffers(recurse=False):
+            setattr(owner, name, buffer.to(device))
 
 
 def _cast(model: LanguageModel, dtype: torch.dtype) -> None:

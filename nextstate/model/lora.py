@@ -1,4 +1,4 @@
-"""LoRA: a frozen weight W acts as W + (alpha / r) B A. Every expert has its own A and B.
+"""LoRA, and adapters in PEFT's format. A frozen weight W acts as W + (alpha / r) B A; every expert has its own pair.
 
 A weight `x.weight` (or `x.gate_up_proj`) gains the parameters `x.weight_lora_A` and `x.weight_lora_B`. The base weights
 are never changed in training, so no resume can apply an adapter twice.
@@ -63,7 +63,7 @@ def _add_output(scale: float, module: nn.Module, inputs: tuple[Tensor], output: 
 
 
 def _effective(module: Experts, scale: float, name: str, dtype: torch.dtype) -> Tensor:
-    """One layer's experts are merged for the pass, so the fast kernels serve as they are."""
+    """Merge one layer's expert adapters for this pass, so that the usual expert kernels can run."""
     down, up = _pair(module, name, dtype)
     return torch.baddbmm(getattr(module, name).to(dtype), up, down, alpha=scale)
 
@@ -75,7 +75,7 @@ _UNSUPPORTED_PEFT_OPTIONS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pa
 
 
 class Adapted(Weights):
-    """A base model and an adapter beside it. Written out, it is the adapter alone."""
+    """A base model with an adapter. `write` stores only the adapter."""
 
     def __init__(self, base: Weights, peft: dict[str, Any], read_adapter: Reader, descriptions: dict[str, bytes]):
         if peft.get("peft_type") != "LORA" or any(peft.get(key) for key in _UNSUPPORTED_PEFT_OPTIONS):
@@ -93,7 +93,7 @@ class Adapted(Weights):
     def descriptions(self) -> dict[str, bytes]:
         return self._descriptions | {CONFIG: json.dumps(self.peft, indent=2).encode()}
 
-    def write(self, folder: Path, shapes: Shapes) -> None:
+    def write(self, folder: Path, shapes: Shapes, quiet: bool = False) -> None:
         self.write_descriptions(folder)
         (folder / "config.json").unlink()  # beside one, transformers would look for whole weights
         adapters = {name: self.read(name, shape) for name, shape in shapes.items() if is_adapter(name)}
@@ -108,7 +108,7 @@ class Adapted(Weights):
         return any(f".{path}".endswith(f".{target}") for target in targets)
 
     def check(self, shapes: Shapes, stored: Iterable[str]) -> None:
-        """An adapter's tensor that fits no weight of the base would be left out without a word."""
+        """Raise if the adapter has a tensor that matches no weight of the base, which would otherwise be ignored."""
         if unused := set(stored) - {_peft_key(name + side) for name in shapes if self.adapts(name) for side in (A, B)}:
             raise UserError(f"the adapter's {min(unused)} fits no weight of its base; merge it with PEFT first")
 

@@ -16,7 +16,7 @@ _FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat
 
 
 class TensorFiles:
-    """Only headers are read at the start. A file is mapped for one read at a time, so its pages do not pile up."""
+    """An index of the tensors in some files. A file is mapped only during a read, to keep resident memory low."""
 
     def __init__(self, files: Iterable[Path]):
         self.files: dict[str, Path] = {}

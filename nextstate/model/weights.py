@@ -1,4 +1,4 @@
-"""A model's weights wherever they are stored, and the layout in which they go back to a Hugging Face folder.
+"""Sources of weights (a Hugging Face folder, or a random initialisation), and writing them to a Hugging Face folder.
 
 Text tensors stand under `model.language_model.` in the released checkpoints and under `model.` in others. Experts are
 fused (`gate_up_proj`) or stored one by one. Vision and multi-token-prediction tensors may lie beside them. A model is
@@ -12,6 +12,7 @@ import re
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -78,7 +79,7 @@ class Weights(ABC):
 
     @abstractmethod
     def read(self, name: str, shape: tuple[int, ...], rows: slice = slice(None)) -> Tensor:
-        """These rows of a parameter, reading no more than that."""
+        """Read these rows of a parameter, without reading the rest."""
 
     def read_carried(self, key: str) -> Tensor:
         raise KeyError(key)
@@ -91,18 +92,18 @@ class Weights(ABC):
         """The small files of a model folder, by name: its config, tokenizer and so on."""
         return {"config.json": json.dumps(self.config, indent=2).encode()}
 
-    def write(self, folder: Path, shapes: Shapes) -> None:
+    def write(self, folder: Path, shapes: Shapes, quiet: bool = False) -> None:
         """Write a Hugging Face folder, a tensor at a time."""
         self.write_descriptions(folder)
-        write_model_files(folder, self._stored(shapes))
+        write_model_files(folder, self._stored(shapes, quiet))
 
     def write_descriptions(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         for name, content in self.descriptions().items():
             (folder / name).write_bytes(content)
 
-    def _stored(self, shapes: Shapes) -> Iterable[tuple[str, Tensor]]:
-        with progress("writing weights", len(shapes)) as advance:
+    def _stored(self, shapes: Shapes, quiet: bool) -> Iterable[tuple[str, Tensor]]:
+        with nullcontext(lambda: None) if quiet else progress("writing weights", len(shapes)) as advance:
             for name, shape in shapes.items():
                 yield from self.layout.pieces(name, self.read(name, shape))
                 advance()
@@ -123,6 +124,8 @@ def read_json(path: Path) -> Any:
 
 
 class Pretrained(Weights):
+    """The weights in a Hugging Face folder of the hybrid architecture."""
+
     def __init__(self, folder: Path):
         self.folder = folder
         self.config = read_json(folder / "config.json")
@@ -160,6 +163,8 @@ class Pretrained(Weights):
 
 
 class Initial(Weights):
+    """Random initial weights. They depend on the seed alone, not on how the model is sharded."""
+
     def __init__(self, config: ModelConfig, seed: int, end_token: int | None = None):
         self.config = config.to_hugging_face() | {"eos_token_id": end_token}
         self._deviation, self._seed = config.initializer_range, seed

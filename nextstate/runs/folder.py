@@ -1,6 +1,5 @@
 """A run folder: who may write to it, the recipe that it was started with, and how far it has come."""
 
-import fcntl
 from pathlib import Path
 
 from nextstate.atomic import write_text
@@ -27,19 +26,6 @@ class RunFolder:
     def _logged(self, stage: StageName) -> bool:
         """It may have died before its first checkpoint."""
         return (self.path / stage / "metrics.jsonl").exists()
-
-    def lock(self) -> None:
-        """The kernel holds the lock for this process, so a run that is killed leaves none behind."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        self._lock = (self.path / ".lock").open("w")
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self._lock.close()
-            raise UserError(f"another run is writing to {self.path}; wait for it, or give another --out") from None
-
-    def unlock(self) -> None:
-        self._lock.close()
 
     def adopt(self, recipe: Recipe) -> None:
         """Store the recipe, unless it differs from the stored one in something that trained work depends on."""

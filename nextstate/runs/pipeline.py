@@ -3,10 +3,10 @@
 import gc
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
-from nextstate.atomic import atomic_path, write_json
+from nextstate.atomic import atomic_path, lock_folder, write_json
 from nextstate.data.preparation.run import prepare
 from nextstate.data.prepared import MANIFEST, Prepared
 from nextstate.data.prompting import Prompting, common_starts
@@ -50,14 +50,15 @@ def open_run(recipe: Recipe, out: Path, world: Ranks, stages: Sequence[StageName
     # A finished stage needs no layout, so one process can evaluate what a cluster trained.
     unfinished = world.once(lambda: [name for name in stages if getattr(recipe, name).steps and not run.finished(name)])
     check_recipe(recipe, world, unfinished)
-    world.once(run.lock)
-    try:
+    with ExitStack() as held:
+
+        def lock() -> None:
+            held.enter_context(lock_folder(out))
+
+        world.once(lock)
         world.once(lambda: run.adopt(recipe))
         world.once(lambda: _prepare(recipe, run, unfinished))
         yield run
-    finally:
-        if world.first:
-            run.unlock()
 
 
 def check_recipe(recipe: Recipe, world: Ranks, stages: Sequence[StageName]) -> None:

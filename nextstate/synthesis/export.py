@@ -50,7 +50,7 @@ def to_chat(trajectory: Trajectory, as_tool: bool = False) -> dict[str, Any]:
 
 
 def _calls(trajectory: Trajectory, turns: list[Turn]) -> list[ToolCall]:
-    """Empty where actions are not tool calls. Many logs have calls and declare no tools."""
+    """Parse the actions as tool calls, even if no tools are declared. Returns [] if they are not tool calls."""
     try:
         calls = [parse_tool_call(turn.action) for turn in turns]
     except ActionError:
@@ -76,7 +76,7 @@ def _with_calls(task: str, turns: list[Turn], calls: list[ToolCall], answer: str
 
 
 def _with_text(task: str, turns: list[Turn], answer: str) -> list[Message]:
-    """As the recorder's agent talks, so a model tuned on this can be that agent."""
+    """Format turns as the recorder's agent sees them, so that a model tuned on them can act as that agent."""
     messages: list[Message] = [{"role": "user", "content": prompt("act", task=task)}]
     for turn in turns:
         messages[-1]["content"] += f"\n\n{turn.state}" if turn.state else ""

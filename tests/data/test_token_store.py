@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from nextstate.data import blend, megatron
+from nextstate.data import blend, token_store
 from nextstate.data.token_store import Indexed, write_indexed
 from nextstate.errors import UserError
 
@@ -35,14 +35,14 @@ def test_megatron_writes_the_same_bytes_and_reads_ours(library, tmp_path, dtype)
 
 def test_windows_follow_documents_across_their_sentences(library, tmp_path):
     build(library, tmp_path / "c", [[[1, 2, 3], [4, 5, 6]], [[7]], [[8, 9], [10, 11, 12]]], np.uint16)
-    np.save(tmp_path / "windows.npy", megatron.windows(tmp_path / "c", max_tokens=4))
-    corpus = megatron.MegatronCorpus(tmp_path / "c", tmp_path / "windows.npy", tokens=10, vocabulary=13)
+    np.save(tmp_path / "windows.npy", token_store.windows(tmp_path / "c", max_tokens=4))
+    corpus = token_store.MegatronCorpus(tmp_path / "c", tmp_path / "windows.npy", tokens=10, vocabulary=13)
     assert [corpus[index][0].tolist() for index in range(len(corpus))] == [[1, 2, 3, 4], [5, 6], [8, 9, 10, 11]]
 
 
 @pytest.mark.parametrize("sizes", [[3, 3, 3], [1, 1000], [17, 400, 93, 1, 250]])
 def test_megatron_interleaves_like_the_reference(library, sizes):
-    np.testing.assert_array_equal(megatron.interleave(sizes), blend.interleave_reference(sizes))
+    np.testing.assert_array_equal(token_store.megatron_interleave(sizes), blend.interleave_reference(sizes))
 
 
 @pytest.mark.parametrize("suffix", [".bin", ".idx"])

@@ -31,7 +31,7 @@ _DUPLICATES = {EXACT: "exact duplicates", NEAR: "near duplicates"}
 
 
 class ShardManifest(BaseModel):
-    """Its parts' paths are relative to the shard."""
+    """The contents of a shard's folder, with paths relative to it."""
 
     pools: dict[Pool, Part] = {}
     corpora: dict[str, Part] = {}
@@ -133,7 +133,7 @@ class _Encoder:
         end, most = self.renderer.tokenizer.eos_token_id, self.settings.max_tokens
         for ids in self.renderer.encode_all(texts):
             tokens = np.array(ids if end is None else [*ids, end], self.dtype)
-            for start in range(0, len(tokens) - 1, most):  # a lone last token has nothing to be predicted from
+            for start in range(0, len(tokens) - 1, most):  # a last window of one token has no target
                 window = tokens[start : start + most]
                 self.corpora[name].append((window, (np.arange(len(window)) > 0).view(np.uint8)))
                 self.account.document_tokens[name] += len(window)
@@ -164,6 +164,7 @@ _SAMPLED_WINDOWS = 256
 def index_external(
     name: str, prefix: Path, max_tokens: int, tokenizer: Path, template: Template, folder: Path, tick: Tick
 ) -> None:
+    """Index a user's Megatron corpus for the blend, reading only its index and a sample of its tokens."""
     rows = windows(prefix, max_tokens)
     if not len(rows):
         raise UserError(f"data.documents.{name}: {prefix}.idx lists no document of two tokens or more")

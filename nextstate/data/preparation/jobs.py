@@ -1,6 +1,6 @@
-"""Work that is done once: a job writes one folder, named by a hash of all that it depends on, whole or not at all.
+"""Cached jobs: each atomically writes one folder, named by a hash of everything that it depends on.
 
-So a second run, or another machine on the same file system, skips what exists, and stale output is never picked up.
+A second run, or another machine on the same file system, skips folders that exist, and never uses stale output.
 """
 
 import multiprocessing
@@ -26,7 +26,7 @@ from nextstate.machine import cores
 from nextstate.progress import Advance, progress
 
 WORTH_WORKERS = 48 << 20
-"""Less input takes no longer than starting processes that import transformers."""
+"""Bytes of input below which one process is faster than starting workers that each import transformers."""
 
 Tick = Callable[[int], None]
 """Reports that so many more records are done."""
@@ -52,7 +52,7 @@ class CachedJob:
     """Bytes of input."""
 
     def run(self, tick: Tick = lambda records: None, patient: bool = True) -> None:
-        """If another process is at it, wait for that one, or return at once unless `patient`."""
+        """Build the folder unless it exists. If another process is building it, wait if `patient`, or else return."""
         if self.folder.exists():
             return
         lock = FileLock(self.folder.with_name(f".{self.folder.name}.lock"), timeout=-1 if patient else 0)
@@ -131,7 +131,7 @@ def _count(counter: Any, records: int) -> None:
 
 
 def _end_with_parent(lifeline: Connection) -> None:
-    """The pipe closes when the parent gives up or is killed. One job can take hours, so the worker does not finish."""
+    """Exit the worker as soon as the parent fails or is killed, which closes the pipe. A job can take hours."""
     lifeline.poll(None)
     os._exit(1)
 

@@ -1,4 +1,4 @@
-"""What the settings name, looked up on disk without reading it: sources, knowledge corpora and benchmarks."""
+"""The inputs of a preparation, and its jobs: scan, find duplicates, get a tokenizer, and encode."""
 
 import json
 from collections.abc import Iterable
@@ -47,7 +47,7 @@ class DataInputs:
     prompt: str
     """The source of the system prompt's template."""
     key: str
-    """Of all that the user controls. It leaves the release out, so that a run keeps its data over an upgrade."""
+    """A hash of the settings, seed and inputs. It omits the release, so that a run keeps its data over an upgrade."""
 
 
 def fingerprints(sources: list[Source]) -> list[str]:
@@ -55,10 +55,11 @@ def fingerprints(sources: list[Source]) -> list[str]:
 
 
 def find_inputs(settings: DataSettings, tokenizer_source: str | None, out: Path, seed: int) -> DataInputs:
+    """Locate the sources, knowledge corpora and benchmarks that `settings` names, without reading them."""
     own = out.resolve()
 
     def find(key: str, names: Iterable[str]) -> list[Source]:
-        """A file named twice is read once, and a folder of logs may hold `out`."""
+        """Resolve names to files, without repeats and without the files inside `out`."""
         try:
             found = {source.path.resolve(): source for name in names for source in resolve(name)}
         except UserError as error:
@@ -100,7 +101,7 @@ class Plan:
     out: Path
     account: Account = field(default_factory=Account)
     folders: set[Path] = field(default_factory=set)
-    """Every job's folder. Any other in `out` is left from earlier settings."""
+    """Every job's folder. Any other folder in `out` is stale."""
 
     def _job(self, kind: str, depends_on: list[Any], build: partial[None], size: int = 0) -> CachedJob:
         key = key_of(_RELEASE, depends_on)

@@ -70,7 +70,7 @@ def _finished(out: Path, inputs: DataInputs) -> Prepared | None:
 
 
 def _claim(out: Path) -> None:
-    """Preparing deletes stale files, so it must never take over a folder that holds anything else."""
+    """Create or reuse `out`. Refuse a folder with other files in it, because preparing deletes stale files."""
     if out.is_file():
         raise UserError(f"{out} is a file. Prepared data needs a folder")
     out.mkdir(parents=True, exist_ok=True)
@@ -94,7 +94,7 @@ def _shard_jobs(plan: Plan, tokenizer_source: str | None, seed: int, start: floa
 
 
 def _merge(plan: Plan, tokenizer: Path, jobs: list[CachedJob]) -> Manifest:
-    """Shards stay where they are, and the manifest lists them."""
+    """Build the manifest that lists the shards' files."""
     pools: dict[Pool, list[Part]] = {pool: [] for pool in POOLS}
     corpora, external, contents = defaultdict[str, list[Part]](list), {}, []
     for job in jobs:

@@ -1,4 +1,7 @@
-"""The first pass: read sources, filter each trajectory, and write chunks of even size with the hashes to compare."""
+"""The first pass: read and filter the sources into chunks with hashes, then decide what needs all the data.
+
+Those decisions are the duplicates, the few-shot openings, and the sample that trains a tokenizer.
+"""
 
 from bisect import bisect_right
 from collections import Counter, defaultdict
@@ -45,7 +48,7 @@ class Chunk(BaseModel):
         return self.prefix.with_suffix(".jsonl")
 
     def column(self, name: str) -> np.ndarray:
-        """Bytes, of shape (count, width)."""
+        """One column of hashes, as bytes of shape [count, width]."""
         with np.load(self.prefix.with_suffix(".npz")) as columns:
             return columns[name].reshape(self.count, -1)
 
@@ -161,7 +164,7 @@ def _numbers(chunks: Sequence[Chunk], name: str, index: int = 0) -> np.ndarray:
 
 
 def decide(chunks: Sequence[Chunk], folder: Path, tick: Tick) -> None:
-    """Of duplicates, the first in the sources' order stays."""
+    """Store each trajectory's verdict. Among duplicates, the first in source order is kept."""
     near = near_duplicates(_gather(chunks, lambda chunk: chunk.column("signature")))
     exact = first_equal(_numbers(chunks, "exact")) != np.arange(len(near))
     verdicts = few_shot_turns(
@@ -192,7 +195,7 @@ def tokenizer_sample(chunks: Sequence[Chunk], verdicts: list[np.ndarray], shares
 
 
 def _trimmed(chunk: Chunk, offset: int) -> Trajectory:
-    """So that a few long trajectories do not fill the sample."""
+    """Read a trajectory and shorten it, so that a few long ones do not fill the tokenizer's sample."""
     with chunk.lines.open("rb") as file:
         file.seek(offset)
         trajectory = Trajectory.model_validate_json(file.readline())

@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import as_completed
-from itertools import chain, groupby
+from itertools import groupby
 from pathlib import Path
 from uuid import uuid4
 
@@ -18,7 +18,6 @@ from nextstate.engine.world import Ranks
 from nextstate.model.checkpoint import Progress
 from nextstate.model.loading import open_merged, skeleton
 from nextstate.model.sampler import Request
-from nextstate.model.tensor_files import write_model_files
 from nextstate.stages.gspo.rollouts import Sampled
 from nextstate.stages.settings import ServerSettings
 
@@ -38,12 +37,8 @@ class ServedRollouts:
     def _publish(self, shards: Path) -> None:
         # A server may cache by path, so no two sets of weights have the same one, even after a restart.
         weights, target = open_merged(shards), self._folder / f"weights-{uuid4().hex[:12]}"
-        shapes = skeleton(weights.config).shapes
-        trained = (weights.layout.pieces(name, weights.read(name, shape)) for name, shape in shapes.items())
-        carried = ((key, weights.read_carried(key)) for key in weights.layout.carried(shapes))
         with atomic_path(target) as scratch:
-            weights.write_descriptions(scratch)
-            write_model_files(scratch, chain(chain.from_iterable(trained), carried))
+            weights.write(scratch, skeleton(weights.config).shapes, quiet=True)
         for loading in [server.load(target) for server in self._servers]:
             loading.result()
         for older in {*self._folder.iterdir()} - {target}:
