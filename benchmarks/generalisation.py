@@ -13,15 +13,16 @@ from pathlib import Path
 
 from nextstate.atomic import write_json
 from nextstate.data.actions import kind_of
+from nextstate.data.prepared import find_prepared
 from nextstate.data.trajectory import read_trajectories
 from nextstate.evaluation.baselines import NearestTurn
 from nextstate.evaluation.results import every_turn, predict_and_judge
 from nextstate.evaluation.summary import figures
 from nextstate.evaluation.tables import cell
-from nextstate.evaluation.training_turns import find_prepared, read_training_turns
+from nextstate.evaluation.training_turns import read_training_turns
+from nextstate.inference.opening import open_generator
+from nextstate.inference.world_model import PromptedModel, Query
 from nextstate.scoring.judge import OfflineJudge
-from nextstate.simulator.loading import open_model
-from nextstate.simulator.world_model import Query
 
 
 def uninstructed(query: Query) -> Query:
@@ -56,7 +57,8 @@ def main() -> None:
         parser.error(f"{options.run} is not a run folder")
     training, judge, rows = read_training_turns(prepared), OfflineJudge(), []
     seen, nearest = {(turn.domain, kind_of(turn.action)) for turn in training.turns}, NearestTurn(training)
-    with open_model(str(options.run)) as model:
+    with open_generator(options.run) as generator:
+        model = PromptedModel(generator)
         for file in options.data:
             for name, queries in groups(every_turn(read_trajectories(file), 0), seen).items():
                 ours = figures(predict_and_judge(model, queries, judge, 0.0, options.max_new_tokens))

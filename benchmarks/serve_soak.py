@@ -25,8 +25,8 @@ import psutil
 
 from nextstate.data.trajectory import Trajectory, Turn
 from nextstate.envs.policy import WORDS
-from nextstate.simulator.local import LocalWorldModel
-from nextstate.simulator.world_model import Query
+from nextstate.inference.opening import open_generator
+from nextstate.inference.world_model import PromptedModel, Query
 
 MAX_NEW_TOKENS = 96
 LEVEL = 0.05  # the most that memory may grow from the second quarter of the run to the last
@@ -42,7 +42,7 @@ class Record:
 @dataclass
 class Client:
     http: httpx2.AsyncClient
-    model: LocalWorldModel
+    model: PromptedModel
     """Only for how it is prompted."""
     opening: str | None
     draws: Random
@@ -54,7 +54,7 @@ class Client:
     async def play(self, moves: int) -> None:
         """One episode, whose files and words are its own."""
         path = f"/v1/episodes/{(await self.post('/v1/episodes', initial_state=self.opening))['id']}"
-        seconds = self.model.prompting.starts["terminal"].keystroke_seconds
+        seconds = self.model.starts["terminal"].keystroke_seconds
         own = Trajectory.model_validate_json((await self.http.get(path)).content)
         files = [f"{word}.txt" for word in self.draws.sample(WORDS, 2)]
         for number in range(moves):
@@ -97,7 +97,7 @@ class Client:
 
     async def chat(self, own: Trajectory, action: str) -> None:
         asked = own.model_copy(update={"turns": [*own.turns, Turn(action=action, observation="")]}, deep=True)
-        messages = self.model.renderer.messages
+        messages = self.model.messages
         reply = await self.post("/v1/chat/completions", messages=messages.prompt(asked, len(own.turns)))
         message = reply["choices"][0]["message"]
         asked.turns[-1].observation = messages.markup.extract(message["content"]).observation or ""
@@ -106,7 +106,7 @@ class Client:
 
 
 async def soak(
-    url: str, model: LocalWorldModel, clients: int, seconds: float, moves: int = 10, openings: Sequence[str] = ()
+    url: str, model: PromptedModel, clients: int, seconds: float, moves: int = 10, openings: Sequence[str] = ()
 ) -> Record:
     """The clients share out `openings` as their initial states. By default all take the model's usual one."""
     record, end = Record(), time.monotonic() + seconds
@@ -124,7 +124,7 @@ async def soak(
     return record
 
 
-def compare(answers: list[Trajectory], fresh: LocalWorldModel) -> Counter[str]:
+def compare(answers: list[Trajectory], fresh: PromptedModel) -> Counter[str]:
     """Where the greedy answer is unusable, the server's is a sampled retry, which cannot be compared."""
     counts = Counter({"equal": 0, "different": 0, "retried": 0})
     queries = [Query(answer, len(answer.turns) - 1) for answer in answers]
@@ -167,7 +167,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=120)
     options = parser.parse_args()
 
-    fresh = LocalWorldModel(options.model)
+    fresh = PromptedModel(open_generator(options.model))
     with served(options.model) as (url, server):
         print(f"{options.episodes} clients for {options.seconds:g} seconds", file=sys.stderr)
         record, memory = asyncio.run(watched(url, server, fresh, options.episodes, options.seconds))

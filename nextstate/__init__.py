@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from nextstate.agents.task_env import TaskEnv
     from nextstate.agents.tasks import Check, Task, read_tasks, terminal_tasks
+    from nextstate.envs.real import SimulationFailed
     from nextstate.envs.registry import make_environment
     from nextstate.model.loading import load_model
     from nextstate.simulator.critic import ActionRefused, Critic
-    from nextstate.simulator.episode import Episode, SimulationFailed
+    from nextstate.simulator.episode import Episode
     from nextstate.simulator.simulator import Simulator
     from nextstate.synthesis.worlds.world import World
 
@@ -33,7 +34,7 @@ _HOMES = {
     "Check": "nextstate.agents.tasks",
     "Critic": "nextstate.simulator.critic",
     "Episode": "nextstate.simulator.episode",
-    "SimulationFailed": "nextstate.simulator.episode",
+    "SimulationFailed": "nextstate.envs.real",
     "Simulator": "nextstate.simulator.simulator",
     "Task": "nextstate.agents.tasks",
     "TaskEnv": "nextstate.agents.task_env",

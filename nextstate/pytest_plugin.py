@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 if TYPE_CHECKING:
-    from nextstate.simulator.predictor import Predictor
+    from nextstate.inference.world_model import WorldModel
     from nextstate.simulator.simulator import Simulator
 
 _COUNTS = pytest.StashKey[Counter[str]]()
@@ -31,8 +31,8 @@ def nextstate_simulator(pytestconfig: pytest.Config) -> Iterator["Simulator"]:
     """A `nextstate.Simulator` of the model in `nextstate_model`, which is loaded only for what the cache lacks."""
     from nextstate.data import system_prompt
     from nextstate.errors import UserError
-    from nextstate.simulator.cached_predictor import CachedPredictor
-    from nextstate.simulator.loading import is_url
+    from nextstate.inference.opening import is_url
+    from nextstate.inference.stored import CommittedAnswers
     from nextstate.simulator.simulator import Simulator
 
     model, name, template, cache = (
@@ -42,7 +42,7 @@ def nextstate_simulator(pytestconfig: pytest.Config) -> Iterator["Simulator"]:
         advice = "with a URL, and only then, nextstate_model_name and perhaps nextstate_template"
         pytest.fail(f"set nextstate_model in pytest's configuration; {advice}", pytrace=False)
 
-    def load() -> "Predictor":
+    def load() -> "WorldModel":
         beside = pytestconfig.rootpath / model
         source = beside if beside.exists() else model
         return Simulator(source, model_name=name or None, template=template or None).predictor
@@ -52,7 +52,7 @@ def nextstate_simulator(pytestconfig: pytest.Config) -> Iterator["Simulator"]:
         if system_prompt.is_file(template):
             template = system_prompt.resolve(str(pytestconfig.rootpath / template))
         # A server's address is left out, so that the cache holds on another machine.
-        predictor = CachedPredictor(pytestconfig.rootpath / cache, name or model, None if frozen else load, template)
+        predictor = CommittedAnswers(pytestconfig.rootpath / cache, name or model, None if frozen else load, template)
     except UserError as error:
         raise pytest.fail.Exception(str(error), pytrace=False) from None
     pytestconfig.stash[_COUNTS] = predictor.counts

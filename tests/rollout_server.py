@@ -9,8 +9,7 @@ import threading
 import torch
 
 import nextstate
-from nextstate.model.generation import generate
-from nextstate.model.sampler import Request
+from nextstate.model.sampler import Request, sampler_for
 from tests import tiny
 from tests.chat_server import ChatServer, Raw
 
@@ -58,7 +57,7 @@ class RolloutServer(ChatServer):
         assert (sampling["top_k"], sampling["repetition_penalty"]) == (-1, 1)
         self.prompts.append(prompt)
         request = Request(prompt, limit, sampling["temperature"], sampling["top_p"], seed)
-        (completion,) = generate(self._model, [request], sampling["stop_token_ids"])
+        (completion,) = sampler_for(self._model, sampling["stop_token_ids"]).generate([request])
         tokens = completion.tokens
         logits = self._oracle(torch.tensor([prompt + tokens]), use_cache=False).logits[0, len(prompt) - 1 : -1]
         logprobs = (logits / scale).log_softmax(-1)[range(len(tokens)), tokens].tolist()

@@ -1,27 +1,19 @@
 """A world model whose every answer a test decides, for `Simulator(Scripted(...))`."""
 
-from concurrent.futures import Future
-
-from nextstate.simulator.chat import Answer
-from nextstate.simulator.predictor import Answered
+from nextstate.inference.futures import resolved
+from nextstate.inference.world_model import Answer, WorldModel
 
 
-class Scripted:
+class Scripted(WorldModel):
     """`answer(trajectory)` gives the observation of its last turn, None for an untagged answer, or an `Answer`."""
 
     name = "scripted"
 
     def __init__(self, answer, starts=None):
-        self.answer, self.starts, self.questions = answer, starts or {}, []
+        self.answer, self.starts, self.questions, self.temperatures = answer, starts or {}, [], []
 
-    def submit(self, question):
-        self.questions.append(question)
-        answer, future = self.answer(question.trajectory), Future()
-        future.set_result(Answered(answer if isinstance(answer, Answer) else Answer(answer, raw=answer or "?")))
-        return future
-
-    def logprobs(self, question, reasoning):
-        return None
-
-    def close(self):
-        pass
+    def submit(self, query, temperature=0.0, max_new_tokens=None):
+        self.questions.append(query)
+        self.temperatures.append(temperature)
+        answer = self.answer(query.trajectory)
+        return resolved(answer if isinstance(answer, Answer) else Answer(answer, raw=answer or "?"))

@@ -17,13 +17,13 @@ from nextstate.data.trajectory import Trajectory, Turn, read_trajectories
 from nextstate.engine.settings import StageSettings
 from nextstate.engine.stage import NextToken, run_update
 from nextstate.envs.policy import WORDS
+from nextstate.inference.generator import GenerationRequest
+from nextstate.inference.opening import open_generator
+from nextstate.inference.world_model import PromptedModel, Query
 from nextstate.model.checkpoint import Progress
 from nextstate.model.forest import Sample, common_prefix
-from nextstate.model.generation import generate
-from nextstate.model.sampler import Request
+from nextstate.model.sampler import Request, sampler_for
 from nextstate.model.state import extend
-from nextstate.simulator.local_predictor import LocalPredictor
-from nextstate.simulator.predictor import Question
 
 _without_drafts = partial(mock.patch, "nextstate.model.drafting.LONGEST", 0)
 
@@ -43,21 +43,23 @@ def simulator_step(bench: Bench) -> Iterator[Result]:
     """Ours starts from the trajectory and renders it, as an episode does. The peer is handed the tokens."""
     _, trajectory = terminal_log(bench, 8192)
     with mock.patch("nextstate.model.loading.default_device", lambda: bench.device):
-        predictor = LocalPredictor(bench.folder, max_new_tokens=64)
-    earlier = trajectory.model_copy(update={"turns": trajectory.turns[:-1]})
-    memory = predictor.submit(Question(earlier)).result().memory
-    renderer = predictor.renderer
+        # The cache keeps nothing itself, so each timed step starts from the state of the turn before, which is held.
+        generator: Any = open_generator(bench.folder, live=True, max_new_tokens=64, cache_bytes=0)
+    model, last, renderer = PromptedModel(generator), len(trajectory.turns) - 1, generator.renderer
+    held = model.submit(Query(trajectory, last - 1)).result()
     peer = _peer(bench, [renderer.prompt(renderer.history(trajectory), -1, True)], 64)
 
     def ours() -> str:
-        return predictor.submit(Question(trajectory, memories=[memory])).result().answer.raw
+        return model.submit(Query(trajectory, last)).result().raw
 
     with _without_drafts():
         # The tokenizer knows few of the model's tokens, so they are compared as ids.
-        with mock.patch.object(renderer, "decode", list):
-            difference = _compare(bench, [ours()], peer())
+        generation = generator.submit(GenerationRequest(model.messages.prompt(trajectory, last))).result()
+        difference = _compare(bench, [generation.tokens], peer())
+        assert generation.usage["prompt_tokens_details"]["cached_tokens"] == held.state.length
+        del generation
         seconds = bench.in_turn(ours, peer)
-    predictor.close()
+    model.close()
     yield Result("simulator step: 64 after 8K", "generate", seconds, difference, *_work(bench, 1, 64))
 
 
@@ -107,7 +109,7 @@ def terminal_log(bench: Bench, tokens: int) -> tuple[str, Trajectory]:
 
 
 def _ours(model: Any, requests: list[Request]) -> list[list[int]]:
-    return [each.tokens for each in sorted(generate(model, requests, ()), key=lambda each: each.index)]
+    return [each.tokens for each in sorted(sampler_for(model, ()).generate(requests), key=lambda each: each.index)]
 
 
 def _peer(bench: Bench, prompts: list[list[int]], new_tokens: int) -> Callable[[], list[list[int]]]:

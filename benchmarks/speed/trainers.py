@@ -21,8 +21,7 @@ from benchmarks.speed.training import every_turn, group_shape
 from nextstate.engine.metrics import training_flops
 from nextstate.engine.stage import NextToken, run_update
 from nextstate.model.checkpoint import Progress
-from nextstate.model.generation import generate
-from nextstate.model.sampler import Request
+from nextstate.model.sampler import Request, sampler_for
 from nextstate.stages.gspo.objective import GspoUpdate, Rollout, advantages
 from nextstate.stages.settings import GspoSettings, SftSettings
 
@@ -68,7 +67,7 @@ def gspo(bench: Bench) -> Iterator[Result]:
     def step() -> float:
         requests = [Request(prompt, new_tokens, temperature=1.0, seed=seed) for seed in range(8)]
         with engine.sampling():
-            completions = [each.tokens for each in generate(engine.model, requests, ())]
+            completions = [each.tokens for each in sampler_for(engine.model, ()).generate(requests)]
         return learn(completions)
 
     options = GRPOConfig(

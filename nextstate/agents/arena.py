@@ -1,8 +1,9 @@
 """Running many agent episodes in lockstep, so that the agent and the world model both work in batches."""
 
+import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,7 +12,6 @@ from random import Random
 import torch
 
 from nextstate.agents.policy import AgentRenderer, Policy, Transcript, system_prompt
-from nextstate.agents.shared_answers import SharedAnswers
 from nextstate.agents.task_env import DONE, TaskEnv
 from nextstate.agents.tasks import Task
 from nextstate.data.prompting import Start
@@ -19,6 +19,7 @@ from nextstate.data.trajectory import Trajectory
 from nextstate.envs.real import EnvironmentFailed, RealEnvironment
 from nextstate.envs.registry import ENVIRONMENTS, make_environment
 from nextstate.errors import UserError
+from nextstate.inference.world_model import Answer, Query, WorldModel
 from nextstate.simulator.simulator import Simulator
 
 REAL_AT_ONCE, SIMULATED_AT_ONCE = 16, 64
@@ -124,7 +125,7 @@ class Arena:
             with closing(_contained(task.domain)) as real:
                 opening = real.reset(task.seed)
             start = Start(action_space=opening.action_space, initial_state=opening.initial_state, tools=opening.tools)
-            self._answers.starts = self._answers.starts | {task.domain: start}
+            self._answers.starts = dict(self._answers.starts) | {task.domain: start}
 
 
 def _contained(domain: str) -> RealEnvironment:
@@ -168,3 +169,26 @@ def _together(work: dict[_Seat, Callable[[], None]]) -> None:
             future.result()
         except EnvironmentFailed as error:
             seat.rollout.failure = str(error) or "the environment failed"
+
+
+class SharedAnswers(WorldModel):
+    """Answers equal queries once. A group's episodes share their set-up, and often their first actions."""
+
+    def __init__(self, model: WorldModel):
+        self._model, self.name, self.starts = model, model.name, model.starts
+        self._answers: dict[tuple[str, float, int], Future[Answer]] = {}
+        self._lock = threading.Lock()
+
+    def submit(self, query: Query, temperature: float = 0.0, max_new_tokens: int | None = None) -> Future[Answer]:
+        key = query.trajectory.model_dump_json(), temperature, query.seed
+        with self._lock:
+            if key not in self._answers:
+                self._answers[key] = self._model.submit(query, temperature, max_new_tokens)
+            return self._answers[key]
+
+    def forget(self) -> None:
+        """Answers hold the model's state, so they are kept for one batch of episodes only."""
+        with self._lock:
+            for future in self._answers.values():
+                future.cancel()
+            self._answers = {}

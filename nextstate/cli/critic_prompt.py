@@ -5,12 +5,11 @@ from contextlib import suppress
 
 from nextstate.data.trajectory import Turn
 from nextstate.envs.isolated import Isolated
-from nextstate.envs.real import EnvironmentFailed, RealEnvironment
+from nextstate.envs.real import EnvironmentFailed, RealEnvironment, SimulationFailed
 from nextstate.errors import UserError
 from nextstate.printing import say
 from nextstate.progress import notice
 from nextstate.simulator.critic import ActionRefused, Critic, Review
-from nextstate.simulator.episode import SimulationFailed
 
 
 def figures(review: Review) -> str:

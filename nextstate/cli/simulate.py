@@ -23,7 +23,7 @@ def simulate(
     template: ModelTemplate = None,
 ) -> None:
     """Type actions and see what the model predicts. Nothing that you type is executed."""
-    from nextstate.simulator.episode import SimulationFailed
+    from nextstate.envs.real import SimulationFailed
     from nextstate.simulator.simulator import Simulator
 
     with Simulator(model, model_name=model_name, template=template) as simulator, suppress(EOFError, KeyboardInterrupt):

@@ -3,17 +3,22 @@
 import json
 
 from nextstate.data import system_prompt
+from nextstate.data.actions import canonical
 from nextstate.data.markup import Markup
 from nextstate.data.system_prompt import Template
 from nextstate.data.trajectory import Trajectory, Turn
+
+Message = dict[str, str]
 
 
 class Messages:
     """Needs no tokenizer, so it serves remote models too."""
 
-    def __init__(self, template: Template = "full", markup: Markup | None = None):
+    def __init__(self, template: Template = "full", markup: Markup | None = None, respell: bool = False):
+        """`respell` puts actions in their canonical form, which those of prepared data already have."""
         self.template = system_prompt.resolve(template)
         self.markup = markup or Markup()
+        self._spelled = canonical if respell else str
 
     def system(self, trajectory: Trajectory) -> str:
         """Task description, action space, initial state, demonstrations and simulation instruction."""
@@ -31,16 +36,16 @@ class Messages:
 
     def user(self, turn: Turn) -> str:
         """The bare action, unless there is more to say or a chat template would trim it."""
-        text = turn.action
+        text = self._spelled(turn.action)
         if turn.state or turn.instruction or text != text.strip():
-            parts = {"state": turn.state, "instruction": turn.instruction, "action": turn.action}
+            parts = {"state": turn.state, "instruction": turn.instruction, "action": text}
             text = "\n".join(f"<{name}>{part}</{name}>" for name, part in parts.items() if part or name == "action")
         return self.markup.escape(text)
 
     def assistant(self, turn: Turn) -> str:
         return self.markup.wrap(turn.observation)
 
-    def prompt(self, trajectory: Trajectory, turn: int) -> list[dict[str, str]]:
+    def prompt(self, trajectory: Trajectory, turn: int) -> list[Message]:
         """The messages that ask for the observation of `turn`, counted from 0."""
         messages = [{"role": "system", "content": self.system(trajectory)}]
         for earlier in trajectory.turns[:turn]:

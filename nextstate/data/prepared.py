@@ -1,8 +1,8 @@
-"""The account of a preparation: what was read, kept and dropped, and why."""
+"""Reading a prepared folder, and the account of what it kept and dropped. Trajectories and tokens stay on disk."""
 
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
@@ -20,6 +20,7 @@ from nextstate.data.token_store import Document, Indexed, MegatronCorpus
 from nextstate.data.trajectory import Trajectory
 from nextstate.errors import UserError
 from nextstate.progress import console
+from nextstate.settings import STAGES
 
 
 class Account(BaseModel):
@@ -199,6 +200,12 @@ class Prepared:
         """How many trajectories a pool holds. Unlike `pool`, it accepts an empty one."""
         return sum(part.count for part in self.manifest.pools[pool])
 
+    def sample(self, count: int) -> Iterator[Trajectory]:
+        """About `count` evenly spaced trajectories of each training pool."""
+        for name in ("cpt", "sft", "rl"):
+            if size := self.size(name):
+                yield from self.pool(name)[:: max(1, size // count)]
+
     def pool(self, pool: Pool) -> Sequence[Trajectory]:
         if not self.size(pool):
             raise self._empty(pool)
@@ -230,3 +237,11 @@ class Prepared:
             f"the {pool} pool is empty (trajectories: {sizes}). Trajectories with one task share one pool, "
             f"so add data with more tasks, or raise data.pools.{pool}"
         )
+
+
+def find_prepared(model: Path) -> Prepared | None:
+    """The data of the run that a run folder, a stage's folder or its `model/` belongs to."""
+    model = model.expanduser().resolve()
+    stage = model.parent if model.name == "model" else model
+    run = stage.parent if stage.name in STAGES else model
+    return next((Prepared(root / "data") for root in (model, run) if (root / "data" / MANIFEST).is_file()), None)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self
 import jinja2
 
 from nextstate.data.markup import END_THINK, THINK, Markup, Prediction
-from nextstate.data.messages import Messages, Template
+from nextstate.data.messages import Message, Messages, Template
 from nextstate.data.trajectory import Trajectory, Turn
 from nextstate.errors import UserError
 from nextstate.progress import notice
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
 _PLACEHOLDER = "NEXTSTATEPLACEHOLDER"
+_REMEMBERED_CHARACTERS = 4_000_000
 _PROBE = Trajectory(
     id="probe", domain="terminal", turns=[Turn(action=action, observation=" a\n") for action in ("ls", "[{", "1", "é")]
 )
@@ -45,6 +46,9 @@ class Renderer:
         added = {token.content: token.special for token in tokenizer.added_tokens_decoder.values()}
         self.markup = Markup(word for word, special in added.items() if special or re.fullmatch(r"<\S+>", word))
         self.messages = Messages(template, self.markup)
+        self._control = re.compile("|".join(re.escape(word) for word, special in added.items() if special) or "(?!)")
+        self._pieces: dict[tuple[str, ...], list[int]] = {}
+        self._remembered = 0
 
         roles = ("system", "user", "assistant", "user")
         glue = self._apply([{"role": role, "content": _PLACEHOLDER} for role in roles]).split(_PLACEHOLDER)
@@ -110,6 +114,27 @@ class Renderer:
         """The tokens that ask for the observation of `turn`. Without `reasoning`, as a CPT model has seen them."""
         return history.tokens[: history.asked[turn]] + self.cues[reasoning]
 
+    def chat(self, messages: Sequence[Message], reasoning: bool) -> tuple[list[int], int]:
+        """The tokens that ask for the next reply, and how many at their end are the cue that history will not repeat.
+
+        A world model's conversation is tokenised turn by turn, as in training, and only its new turns cost any time.
+        Any other goes through the chat template whole.
+        """
+        cue, texts = self.cues[reasoning], [message["content"] for message in messages]
+        roles = ["system", *["user", "assistant"] * (len(messages) // 2)][:-1]
+        # Templates trim messages, and take the reasoning out of earlier replies.
+        if [message["role"] for message in messages] == roles and all(
+            text == text.strip() and END_THINK not in text for text in texts
+        ):
+            tokens = [*self._piece(self._before_system, texts[0], self._before_first, texts[1])]
+            for reply, action in zip(texts[2::2], texts[3::2], strict=True):
+                tokens += self.cues[False] + self._piece("", reply, self._end) + self._piece(self._before_next, action)
+            return tokens + cue, len(cue)
+        text = self._apply([message | {"content": self._inert(message["content"])} for message in messages])
+        if text.endswith(usual := self.decode(self.cues[True])):
+            return self.encode(text.removesuffix(usual)) + cue, len(cue)
+        return self.encode(text), 1
+
     def completion(self, observation: str, reasoning: str | None) -> list[int]:
         """What should follow a prompt with reasoning or, given None, one without."""
         if reasoning is None:
@@ -124,12 +149,26 @@ class Renderer:
             return Prediction(None, raw=self.decode(completion))
         return self.markup.extract(self.decode(completion[:-1]), thinking=reasoning and self._opens_think)
 
+    def _inert(self, text: str) -> str:
+        """Escape control tokens, so that text cannot end its own message. What is already escaped stays as it is."""
+        return self._control.sub(lambda found: self.markup.escape(found[0]), text)
+
+    def _piece(self, *parts: str) -> list[int]:
+        """The tokens of the template's own text and of messages, which alternate. Recent pieces are remembered."""
+        if (tokens := self._pieces.get(parts)) is None:
+            text = "".join(self._inert(part) if place % 2 else part for place, part in enumerate(parts))
+            self._remembered += len(text)
+            if self._remembered > _REMEMBERED_CHARACTERS:
+                self._pieces, self._remembered = {}, len(text)
+            self._pieces[parts] = tokens = self.encode(text)
+        return tokens
+
     def _apply(self, messages: list[dict[str, str]]) -> str:
         try:
             options: dict[str, Any] = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": True}
             return str(self.tokenizer.apply_chat_template(messages, **options))
         except jinja2.TemplateError as error:
-            raise UserError(f"the chat template refuses our messages ({error}); give the tokenizer another") from error
+            raise UserError(f"the chat template refuses these messages ({error})") from error
 
     def _check(self) -> None:
         last = len(_PROBE.turns) - 1

@@ -5,9 +5,11 @@ threads or a pipeline (`submit`), and any other event loop (`chat`), all under t
 """
 
 import asyncio
+import json
 import os
+import re
 import threading
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -15,7 +17,15 @@ from typing import Any, Self, TypeVar
 import openai
 
 from nextstate.endpoint.cache import ReplyCache
-from nextstate.endpoint.reply import EndpointDown, Reply, RequestFailed, Usage, parse_reply
+from nextstate.endpoint.reply import (
+    ContextFull,
+    EndpointDown,
+    Reply,
+    RequestFailed,
+    RequestRejected,
+    Usage,
+    parse_reply,
+)
 from nextstate.endpoint.settings import base_url
 from nextstate.errors import UserError
 from nextstate.hashing import hex_digest
@@ -25,11 +35,20 @@ _Value = TypeVar("_Value")
 _UNUSABLE_TRIES = 3
 _CHECK_THE_SERVER = "Check the server, then run the same command again"
 _NEWER_LIMIT = ("HTTP 400", "max_completion_tokens", "upported")
+# How OpenAI, vLLM, SGLang, llama.cpp and our own server refuse a long prompt.
+_TOO_LONG = re.compile(r"context|maximum (allowed|model) length|too long", re.IGNORECASE)
 _PROBE = {"messages": [{"role": "user", "content": "Say OK."}], "max_tokens": 16}
 
 
 class _NoAnswer(RequestFailed):
     """A failure that a dead server would show too."""
+
+
+def _failure(status: int, said: str) -> RequestFailed:
+    kind = _NoAnswer if status >= 500 or status in (408, 429) else RequestFailed
+    if status in (400, 413, 422):
+        kind = ContextFull if _TOO_LONG.search(said) else RequestRejected
+    return kind(f"HTTP {status}: {said}")
 
 
 class Endpoint:
@@ -89,6 +108,20 @@ class Endpoint:
 
     async def chat(self, messages: Conversation, **parameters: Any) -> Reply:
         return await asyncio.wrap_future(self.submit(messages, **parameters))
+
+    async def stream(self, messages: Conversation, take: Callable[[dict[str, Any]], None], **parameters: Any) -> None:
+        """Pass each chunk of a streamed reply to `take`, from a coroutine given to `schedule`. It is never cached."""
+        body: Any = {name: value for name, value in parameters.items() if value is not None} | {"messages": messages}
+        try:
+            async with await self._client.chat.completions.create(
+                model=self.model, stream=True, stream_options={"include_usage": True}, **body
+            ) as chunks:
+                async for chunk in chunks:
+                    take(chunk.to_dict(warnings=False))
+        except openai.APIStatusError as error:
+            raise _failure(error.status_code, self._redact(error.response.text)) from None
+        except (openai.APIError, json.JSONDecodeError) as error:
+            raise RequestFailed(self._redact(str(error))) from None
 
     async def call(self, route: str, body: Mapping[str, Any], advice: str) -> bytes:
         """Post to another route, from a coroutine given to `schedule`. It raises as a chat does, and is never cached.
@@ -201,7 +234,7 @@ class Endpoint:
             raise self._give_up(f"HTTP {status}: {said}", f"Put a valid key in {self._key_variable}")
         if status in (404, 405):
             raise self._give_up(f"HTTP {status}: {said}", advice)
-        raise (_NoAnswer if status >= 500 or status in (408, 429) else RequestFailed)(f"HTTP {status}: {said}")
+        raise _failure(status, said)
 
     async def _check_alive(self, signs: int) -> None:
         """If nothing was answered since a failed request began, a trivial one shows whose fault it was."""
@@ -227,7 +260,7 @@ class LiveEndpoint(Endpoint):
     """For episodes, not batch jobs: it drops a request that nobody waits for, and tries again after an outage."""
 
     async def _request(self, request: dict[str, Any]) -> Reply:
-        """An endpoint sees a request through for the sake of equal ones and of its cache. This one has neither."""
+        """Send without deduplication or caching, so that cancelling the caller cancels the request."""
         return await self._send(request, None)
 
     def _give_up(self, reason: str, advice: str) -> EndpointDown:

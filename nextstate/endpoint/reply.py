@@ -12,6 +12,14 @@ class RequestFailed(Exception):
     """One request got no usable answer, though the server is alive. The caller counts it and goes on."""
 
 
+class RequestRejected(RequestFailed):
+    """The request itself is at fault, so sending it again would not help."""
+
+
+class ContextFull(RequestRejected):
+    """The prompt leaves no room for an answer."""
+
+
 class EndpointDown(UserError):
     """The server is unreachable or refuses us, so no later request would fare better."""
 

@@ -20,6 +20,10 @@ class EnvironmentFailed(Exception):
     """The environment hung, crashed or broke a limit. The episode is lost, and `reset` starts afresh."""
 
 
+class SimulationFailed(EnvironmentFailed, UserError):
+    """A simulator gave no usable observation. The episode is as it was before the action."""
+
+
 class EnvironmentOptions(Settings):
     faults: float = Field(0.1, ge=0, le=1)
     """The share of the explorer's vulnerable actions that first run into a real fault."""

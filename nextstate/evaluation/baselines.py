@@ -15,8 +15,7 @@ import numpy as np
 
 from nextstate.data.actions import plain
 from nextstate.evaluation.training_turns import TrainingTurn, TrainingTurns, screen
-from nextstate.simulator.chat import Answer
-from nextstate.simulator.world_model import Query
+from nextstate.inference.world_model import Answer, Query, WorldModel
 
 NEIGHBOURS = 15
 _MAX_TOKENS = 48
@@ -24,7 +23,7 @@ _WORD = re.compile(r"\w+")
 _TOKEN = re.compile(r"\w+|[^\w\s]")
 
 
-class RepeatLast:
+class RepeatLast(WorldModel):
     name = "repeat the last observation"
 
     def predict(
@@ -34,7 +33,7 @@ class RepeatLast:
             yield index, Answer(screen(query.trajectory, query.turn), truncated=False)
 
 
-class NearestTurn:
+class NearestTurn(WorldModel):
     name = "nearest training turn"
 
     def __init__(self, training: TrainingTurns):

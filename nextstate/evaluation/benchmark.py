@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,9 +14,9 @@ from nextstate.data.markup import END_OBSERVATION, END_THINK, OBSERVATION, THINK
 from nextstate.data.trajectory import Trajectory, Turn
 from nextstate.errors import UserError, describe_invalid
 from nextstate.hashing import digest
+from nextstate.inference.generator import Generation
+from nextstate.inference.world_model import Answer, PromptedModel, Query
 from nextstate.scoring.rubric import DIMENSIONS
-from nextstate.simulator.chat import Answer, Chat, ChatModel
-from nextstate.simulator.world_model import Query
 
 TEMPERATURE = 0.6
 MAX_NEW_TOKENS = 32_768
@@ -107,18 +106,14 @@ def _turn(prompt: str, response: str) -> Turn:
     return Turn(action=action.strip(), observation=_observation(response), state=state)
 
 
-class BenchmarkFraming:
+class BenchmarkFraming(PromptedModel):
     """A world model that is asked each row in the benchmark's words, with none of ours."""
 
-    def __init__(self, model: ChatModel):
-        self.name, self._model = model.name, model
+    def prompts(self, queries: Sequence[Query]) -> Iterator[list[dict[str, str]]]:
+        return map(messages, queries)
 
-    def predict(
-        self, queries: Sequence[Query], temperature: float = 0.0, max_new_tokens: int | None = None
-    ) -> Iterator[tuple[int, Answer]]:
-        chats = (Chat(messages(query), query.seed) for query in queries)
-        for index, answer in self._model.complete(chats, temperature, max_new_tokens):
-            if answer.raw:
-                yield index, replace(answer, observation=extract(answer.raw))
-            else:  # the benchmark's script fails such a row too
-                yield index, replace(answer, error=answer.error or "the model wrote no answer")
+    def read(self, generation: Generation) -> Answer:
+        # Without its opening tag, reasoning that was cut off would pass for an answer.
+        raw = (THINK if generation.thinking else "") + generation.text
+        error = generation.error or ("" if raw else "the model wrote no answer")  # as in the benchmark's script
+        return Answer(extract(raw) if raw else None, generation.reasoning, raw, generation.truncated, error)

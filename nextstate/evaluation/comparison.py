@@ -7,7 +7,7 @@ from pathlib import Path
 from nextstate.errors import UserError
 from nextstate.evaluation.results import Result, key_of
 from nextstate.evaluation.summary import Figures, grouped, paired
-from nextstate.simulator.world_model import Query
+from nextstate.inference.world_model import Query
 
 _MEASURES = ("score", "exact")
 

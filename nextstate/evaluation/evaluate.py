@@ -3,25 +3,25 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from nextstate.data.messages import Template
+from nextstate.data.prepared import find_prepared
 from nextstate.errors import UserError
 from nextstate.evaluation import benchmark, outputs
 from nextstate.evaluation.baselines import NearestTurn, RepeatLast
 from nextstate.evaluation.comparison import Earlier
 from nextstate.evaluation.inputs import Inputs, read_inputs
-from nextstate.evaluation.journal import Journaled, folder_stamp
 from nextstate.evaluation.results import Result, predict_and_judge, rejudge
 from nextstate.evaluation.rollout import SelfFed, by_depth
 from nextstate.evaluation.summary import Figures, summarise
-from nextstate.evaluation.training_turns import find_prepared, read_training_turns
+from nextstate.evaluation.training_turns import read_training_turns
+from nextstate.inference.opening import open_generator
+from nextstate.inference.stored import Journaled, journaled
+from nextstate.inference.world_model import PromptedModel, WorldModel
 from nextstate.scoring.judge import Judge, OfflineJudge
-from nextstate.simulator.chat import ChatModel
-from nextstate.simulator.loading import is_url, open_model
-from nextstate.simulator.world_model import WorldModel
 
 VERSION = 1
 _ROWS_BESIDE_AN_LLM_JUDGE = 300
@@ -119,21 +119,11 @@ def _open_judge(options: Options, inputs: Inputs, stack: ExitStack, servers: dic
 def _open_model(
     options: Options, inputs: Inputs, stack: ExitStack, servers: dict[str, Callable[[], Figures]]
 ) -> WorldModel:
-    def framed(model: ChatModel) -> WorldModel:
-        return benchmark.BenchmarkFraming(model) if inputs.is_benchmark else model
-
-    opening = open_model(options.model, options.model_name, options.template, **options.connection)
-    if is_url(options.model) or options.model_name or options.template:
-        from nextstate.simulator.remote import RemoteWorldModel
-
-        remote = stack.enter_context(opening)
-        assert isinstance(remote, RemoteWorldModel)
-        servers["model"] = lambda: {**remote.endpoint.usage.model_dump(), "errors": {}}
-        return framed(remote)
-    from nextstate.model.loading import locate
-
-    load = cache(lambda: framed(stack.enter_context(opening)))
-    return Journaled(options.model, load, folder_stamp(locate(options.model)), options.out / "cache" / "model.jsonl")
+    generator = open_generator(options.model, options.model_name, options.template, **options.connection)
+    if usage := stack.enter_context(generator).usage:
+        servers["model"] = lambda: {**usage.model_dump(), "errors": {}}
+    framing = benchmark.BenchmarkFraming if inputs.is_benchmark else PromptedModel
+    return journaled(framing(generator), options.out / "cache" / "model.jsonl")
 
 
 def _baselines(options: Options, inputs: Inputs, results: list[Result]) -> Figures:
@@ -144,7 +134,7 @@ def _baselines(options: Options, inputs: Inputs, results: list[Result]) -> Figur
         found["offline"] = summarise(results)
     queries = [result.query for result in results]
     baselines = {RepeatLast.name: summarise(predict_and_judge(RepeatLast(), queries, judge)), NearestTurn.name: None}
-    prepared = None if is_url(options.model) else find_prepared(Path(options.model))
+    prepared = find_prepared(Path(options.model))
     if not prepared or not (training := read_training_turns(prepared)).turns:
         return {**found, "baselines": baselines}
     journal = options.out / "cache" / "nearest.jsonl"

@@ -7,8 +7,8 @@ proposals. The best of many is flattered by the part that chose it, so the third
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 from nextstate import printing
 from nextstate.atomic import write_json, write_text
@@ -21,17 +21,16 @@ from nextstate.endpoint.reply import Usage
 from nextstate.errors import UserError
 from nextstate.evaluation import tables
 from nextstate.evaluation.inputs import gather_trajectories
-from nextstate.evaluation.journal import Journaled, folder_stamp
 from nextstate.evaluation.proposals import NoProposal, Writer, task_of, with_task
 from nextstate.evaluation.results import Result, every_turn, predict_and_judge
 from nextstate.evaluation.summary import Figures, paired, summarise
 from nextstate.hashing import digest
+from nextstate.inference.opening import open_generator
+from nextstate.inference.stored import journaled
+from nextstate.inference.world_model import PromptedModel, Query
 from nextstate.progress import notice
 from nextstate.scoring.judge import Judge, OfflineJudge
 from nextstate.scoring.llm_judge import LlmJudge
-from nextstate.simulator.loading import check_source, is_url
-from nextstate.simulator.remote import RemoteWorldModel
-from nextstate.simulator.world_model import Query, WorldModel
 
 VERSION = 1
 _Score = Callable[[Template, list[Query]], list[Result]]
@@ -61,7 +60,6 @@ def improve(options: Options) -> Figures:
     """Write `template.jinja` and `rounds.json`, print the gain, and return what `rounds.json` holds."""
     if bool(options.judge) != bool(options.judge_model):
         raise UserError("an LLM judge needs both --judge URL and --judge-model NAME")
-    check_source(options.model, options.model_name, None)
     start, target = system_prompt.source(system_prompt.resolve(options.template)), options.out / "template.jinja"
     task_of(start)
     if Path(options.template).expanduser().resolve() == target.resolve():
@@ -70,24 +68,25 @@ def improve(options: Options) -> Figures:
     shown, choosing, testing = (every_turn(part, options.seed) for part in _split(trajectories, options.seed))
 
     with ExitStack() as stack:
-        servers: dict[str, Endpoint] = {}
+        servers: dict[str, Usage] = {}
+        connection: dict[str, Any] = {"concurrency": options.concurrency, "cache": options.out / "cache"}
+        generator = stack.enter_context(open_generator(options.model, options.model_name, **connection))
 
         def connect(url: str, name: str | None, role: str) -> Endpoint:
-            endpoint = Endpoint(url, str(name), role, concurrency=options.concurrency, cache=options.out / "cache")
-            return servers.setdefault(role, stack.enter_context(endpoint))
+            endpoint = stack.enter_context(Endpoint(url, str(name), role, **connection))
+            servers[role] = endpoint.usage
+            return endpoint
 
         writer = Writer(connect(options.writer, options.writer_model, "writer"))
         judge: Judge = (
             LlmJudge(connect(options.judge, options.judge_model, "judge")) if options.judge else OfflineJudge()
         )
-        prompted: Callable[[Template], WorldModel] = (
-            partial(RemoteWorldModel, connect(options.model, options.model_name, "model"))
-            if is_url(options.model)
-            else _local(options)
-        )
+        if generator.usage:
+            servers["model"] = generator.usage
 
         def score(template: Template, queries: list[Query]) -> list[Result]:
-            results = predict_and_judge(prompted(template), queries, judge, 0.0, options.max_new_tokens)
+            model = journaled(PromptedModel(generator, template), options.out / "cache" / f"{digest(template)}.jsonl")
+            results = predict_and_judge(model, queries, judge, 0.0, options.max_new_tokens)
             if all(result.failed for result in results):
                 raise UserError(f"every turn failed ({results[0].judgement()['error_message']}), so none can be scored")
             return results
@@ -103,7 +102,7 @@ def improve(options: Options) -> Figures:
         "rows": {"shown": len(shown), "choosing": len(choosing), "testing": len(testing)},
         "rounds": rounds,
         "test": {**paired(after, earlier, by_domain=True), "failed": sum(each.failed for each in (*before, *after))},
-        "servers": {role: endpoint.usage.model_dump() for role, endpoint in servers.items()},
+        "servers": {role: usage.model_dump() for role, usage in servers.items()},
     }
     write_text(target, best)
     write_json(options.out / "rounds.json", report)
@@ -120,20 +119,6 @@ def _split(trajectories: Sequence[Trajectory], seed: int) -> list[list[Trajector
         )
     part_of = {task: number % 3 for number, task in enumerate(tasks)}
     return [[each for each in trajectories if part_of[task_hash(each)] == part] for part in range(3)]
-
-
-def _local(options: Options) -> Callable[[Template], WorldModel]:
-    from nextstate.model.loading import locate
-    from nextstate.simulator.local import LocalWorldModel
-
-    stamp, load = folder_stamp(locate(options.model)), cache(lambda: LocalWorldModel(options.model))
-
-    def under(template: Template) -> WorldModel:
-        load().renderer = load().renderer.using(template)
-        return load()
-
-    journals = options.out / "cache"
-    return lambda text: Journaled(options.model, lambda: under(text), stamp, journals / f"{digest(text)}.jsonl")
 
 
 def _search(

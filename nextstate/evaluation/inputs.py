@@ -14,8 +14,8 @@ from nextstate.errors import UserError
 from nextstate.evaluation import benchmark
 from nextstate.evaluation.results import every_turn
 from nextstate.hashing import digest
+from nextstate.inference.world_model import Query
 from nextstate.progress import notice
-from nextstate.simulator.world_model import Query
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,11 @@ from typing import Any
 from nextstate.data.trajectory import Trajectory, Turn
 from nextstate.data.verifiers import verify
 from nextstate.hashing import digest
+from nextstate.inference.world_model import Answer, Query, WorldModel
 from nextstate.progress import progress
 from nextstate.scoring.judge import Case, Judge
 from nextstate.scoring.reward import reward
 from nextstate.scoring.rubric import DIMENSIONS, Marks, overall
-from nextstate.simulator.chat import Answer
-from nextstate.simulator.world_model import Query, WorldModel
 
 _UNJUDGED_AT_MOST = 1024  # each holds its prompt in memory
 
@@ -122,8 +121,8 @@ def predict_and_judge(
                 results[index] = Result(queries[index], answer, verdict.result() if verdict else None)
                 advance()
 
-        for index, prediction in model.predict(queries, temperature, max_new_tokens):
-            answer, query = Answer.of(prediction), queries[index]
+        for index, answer in model.predict(queries, temperature, max_new_tokens):
+            query = queries[index]
             case = Case(query.trajectory, query.turn, answer.observation)
             judging.append((index, answer, None if answer.error else judge.submit(case)))
             collect(leave=_UNJUDGED_AT_MOST)

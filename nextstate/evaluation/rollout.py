@@ -3,17 +3,16 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from nextstate.data.markup import Prediction
 from nextstate.data.trajectory import Turn
 from nextstate.evaluation.results import Result
 from nextstate.evaluation.summary import Figures, figures, grouped
-from nextstate.simulator.world_model import Query, WorldModel
+from nextstate.inference.world_model import Answer, Query, WorldModel
 
 _DEPTHS = (1, 2, 3, 4, 5, 7, 9, 13, 17, 25, 33, 65)
 """The first turn of each band."""
 
 
-class SelfFed:
+class SelfFed(WorldModel):
     """Takes every turn of each trajectory. The actions stay the recorded ones, and the history is the model's."""
 
     def __init__(self, model: WorldModel):
@@ -21,7 +20,7 @@ class SelfFed:
 
     def predict(
         self, queries: Sequence[Query], temperature: float = 0.0, max_new_tokens: int | None = None
-    ) -> Iterator[tuple[int, Prediction]]:
+    ) -> Iterator[tuple[int, Answer]]:
         depths = defaultdict(list)
         for index, query in enumerate(queries):
             depths[query.turn].append(index)

@@ -2,13 +2,11 @@
 
 import random
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from nextstate.data.prepared import MANIFEST, Prepared
+from nextstate.data.prepared import Prepared
 from nextstate.data.settings import Pool
 from nextstate.data.trajectory import Trajectory
 from nextstate.progress import progress
-from nextstate.settings import STAGES
 
 MAX_TURNS = 250_000
 MAX_CHARACTERS = 256_000_000
@@ -43,14 +41,6 @@ class TrainingTurns:
 def screen(trajectory: Trajectory, turn: int) -> str:
     """The last that the environment showed before `turn`."""
     return trajectory.turns[turn].state or (trajectory.turns[turn - 1].observation if turn else "")
-
-
-def find_prepared(model: Path) -> Prepared | None:
-    """The data of the run that a run folder, a stage's folder or its `model/` belongs to."""
-    model = model.expanduser().resolve()
-    stage = model.parent if model.name == "model" else model
-    run = stage.parent if stage.name in STAGES else model
-    return next((Prepared(root / "data") for root in (model, run) if (root / "data" / MANIFEST).is_file()), None)
 
 
 def read_training_turns(prepared: Prepared) -> TrainingTurns:

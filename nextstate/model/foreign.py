@@ -1,7 +1,6 @@
 """Any other causal language model of transformers, behind our interface. It shares no prefixes."""
 
-from collections import deque
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from functools import partial
 from inspect import signature
 from pathlib import Path
@@ -18,10 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, Cache
 from nextstate.errors import UserError
 from nextstate.model.forest import Sample
 from nextstate.model.language_model import LanguageModel, Scores
-from nextstate.model.sampler import Batcher, Completion, Request, draw
 from nextstate.model.weights import Layout, Weights, read_descriptions
-
-_SAMPLING_ROWS, _SAMPLING_TOKENS = 64, 32_768
 
 
 def load_with_transformers(folder: Path, dtype: torch.dtype | str) -> Any:
@@ -103,59 +99,27 @@ class ForeignModel(LanguageModel):
         return Scores(logprobs.gather(1, tokens.flatten()[rows + 1, None])[:, 0], entropy)
 
     @torch.no_grad()
-    def decode(self, batch: list[Completion], stop_tokens: Collection[int]) -> Iterator[list[Completion]]:
-        """After each forward pass, yield the completions that it finished."""
-        if not batch:
-            return
-        prompts = [torch.tensor(row.request.prompt, device=self.device) for row in batch]
-        tokens = pad_sequence(prompts, batch_first=True, padding_side="left")
-        mask = pad_sequence([torch.ones_like(prompt) for prompt in prompts], batch_first=True, padding_side="left")
+    def decode(self, prompts: Sequence[Sequence[int]]) -> Generator[Tensor, Tensor, None]:
+        """Yield each row's next logits [B, V], and be sent the tokens [B] that were drawn from them."""
+        rows = [torch.tensor(prompt, device=self.device) for prompt in prompts]
+        tokens = pad_sequence(rows, batch_first=True, padding_side="left")
+        mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
         # transformers is renaming this argument, one architecture at a time.
         cache_name, cache = "cache" if "cache" in signature(self.inner.forward).parameters else "past_key_values", None
-        while not all(row.finished for row in batch):
+        while True:
             width = tokens.shape[1]
             logits, cache = self(
-                torch.arange(1, len(batch) + 1, device=self.device) * width - 1,
+                torch.arange(1, len(rows) + 1, device=self.device) * width - 1,
                 input_ids=tokens,
                 attention_mask=mask,
                 position_ids=(mask.cumsum(1) - 1).clamp(min=0)[:, -width:],
                 use_cache=True,
                 **{cache_name: cache},
             )
-            tokens = draw(logits, batch)[:, None]
+            tokens = (yield logits)[:, None]
             mask = torch.cat([mask, torch.ones_like(tokens)], dim=1)
-            yield [row for row, token in zip(batch, tokens[:, 0].tolist(), strict=True) if row.take(token, stop_tokens)]
 
     def _run_layer(self, forward: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
         if self.recompute and torch.is_grad_enabled():
             return checkpoint(forward, *inputs, use_reentrant=False, **options)
         return forward(*inputs, **options)
-
-
-class ForeignSampler(Batcher):
-    """One padded batch at a time. It keeps no state between requests."""
-
-    def __init__(self, model: ForeignModel, stop_tokens: Collection[int]):
-        super().__init__()
-        self.model, self.stop_tokens = model, stop_tokens
-
-    def tick(self) -> list[Completion]:
-        if not self._rows:
-            self._rows = self._admit()
-            self._passes = self.model.decode(self._rows, self.stop_tokens)
-        finished = next(self._passes, None)
-        if finished is None:  # keeps step with the other ranks
-            next(self.model.decode([Completion(0, Request([0], 1))], ()))
-        if all(row.finished for row in self._rows):
-            self._rows, self._passes = [], iter(())
-        return finished or []
-
-    def _admit(self) -> list[Completion]:
-        """Prompts of like length go together, since all are padded to the longest."""
-        self._waiting = waiting = deque(sorted(self._waiting, key=lambda row: len(row.request.prompt)))
-        batch: list[Completion] = []
-        while waiting and len(batch) < _SAMPLING_ROWS:
-            if batch and (len(batch) + 1) * len(waiting[0].request.prompt) > _SAMPLING_TOKENS:
-                break
-            batch.append(waiting.popleft())
-        return batch

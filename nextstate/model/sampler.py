@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,9 +16,13 @@ from nextstate.model import drafting
 from nextstate.model.forest import common_prefix
 from nextstate.model.fused import decoding_batch
 from nextstate.model.hybrid import HybridModel
+from nextstate.model.language_model import LanguageModel
+from nextstate.model.prefix_cache import PrefixCache
 from nextstate.model.state import State, extend
 
 MAX_ROWS, MAX_TOKENS, MAX_PREFILL = 256, 65_536, 16_384
+_PADDED_ROWS, _PADDED_TOKENS = 64, 32_768
+_SHARED_PREFIX = 64  # a prefix that two prompts share is cached by itself if it saves this many tokens
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,7 @@ class Request:
     state: State | None = None
     """What came before `prompt`."""
     cue: int | None = None
-    """How many of the prompt's last tokens a later prompt will not repeat. Given, the completion gets a `snapshot`."""
+    """How many of the prompt's last tokens a later prompt will not repeat. Given, the request uses the cache."""
 
 
 @dataclass(eq=False)
@@ -45,6 +50,10 @@ class Completion:
     """Set it to give up on the request."""
     snapshot: State | None = None
     """The state before the request's cue."""
+    cached: int = 0
+    """The prompt's tokens that the cache saved reading."""
+    shared: int = 0
+    """The prompt's tokens that it shares with another cached prompt."""
 
     def __post_init__(self) -> None:
         self._random, self._chances = random.Random(self.request.seed), list[float]()
@@ -127,6 +136,7 @@ class Sampler(Batcher):
         max_rows: int = MAX_ROWS,
         max_tokens: int = MAX_TOKENS,
         max_prefill: int = MAX_PREFILL,
+        cache: PrefixCache | None = None,
     ):
         """`max_tokens` bounds the prompts held at once, with padding; a longer prompt runs alone.
 
@@ -135,12 +145,12 @@ class Sampler(Batcher):
         super().__init__()
         self.model, self.stop_tokens = model, stop_tokens
         self.max_rows, self.max_tokens, self.max_prefill = max_rows, max_tokens, max_prefill
-        self._batch = decoding_batch(model)
+        self._batch, self._cache = decoding_batch(model), cache or PrefixCache(0)
 
     def tick(self) -> list[Completion]:
         while self._waiting and self._waiting[0].finished:
             self._waiting.popleft()
-        if self._waiting and len(self._waiting[0].request.prompt) > self.max_prefill:
+        if self._waiting and self._is_long(self._waiting[0]):
             self._read_ahead()
             return []
         if admitted := self._admit():
@@ -183,17 +193,38 @@ class Sampler(Batcher):
         self._batch.accept(counts)
         return finished
 
+    def _is_long(self, row: Completion) -> bool:
+        return len(row.request.prompt) > self.max_prefill and len(self._resumed(row).prompt) > self.max_prefill
+
+    def _resumed(self, row: Completion) -> Request:
+        """Move a waiting request on to the longest cached state that its prompt continues."""
+        request = row.request
+        if request.cue is not None:
+            read = request.state.tokens if request.state else np.empty(0, np.int64)
+            state, row.shared = self._cache.find(np.append(read, request.prompt[: -max(1, request.cue)]))
+            if state and (saved := state.length - len(read)) > 0:
+                row.request, row.cached = (
+                    replace(request, state=state, prompt=request.prompt[saved:]),
+                    row.cached + saved,
+                )
+        return row.request
+
     def _prefill(self, rows: list[Completion]) -> None:
+        """Read the prompts in one pass, which also gives the states that the cache is to keep."""
         reads = [(row.request.state, row.request.prompt) for row in rows]
         snapshots = {}
         for row in rows:
-            request = row.request
-            if request.cue is not None and (lasting := len(request.prompt) - request.cue):
-                snapshots[row] = len(reads)
+            request, row.snapshot = row.request, row.request.state
+            if request.cue is not None and (lasting := len(request.prompt) - request.cue) > 0:
+                if _SHARED_PREFIX <= (shared := row.shared - (request.state.length if request.state else 0)) < lasting:
+                    reads.append((request.state, request.prompt[:shared]))  # such as a system prompt
+                snapshots[len(reads)] = row
                 reads.append((request.state, request.prompt[:lasting]))
         states = extend(self.model, *zip(*reads, strict=True))
-        for row in rows:
-            row.snapshot = states[snapshots[row]] if row in snapshots else row.request.state
+        for place in range(len(rows), len(reads)):
+            kept = self._cache.add(states[place])
+            if place in snapshots:
+                snapshots[place].snapshot = kept
         self._batch.join(states[: len(rows)])
         self._rows += rows
 
@@ -222,7 +253,7 @@ class Sampler(Batcher):
         admitted: list[Completion] = []
         unread = 0
         while self._waiting and len(self._rows) + len(admitted) < self.max_rows:
-            request = self._waiting[0].request
+            request = self._resumed(self._waiting[0])
             previous = admitted[-1].request if admitted else None
             if previous is None or (previous.state, previous.prompt) != (request.state, request.prompt):
                 count += 1
@@ -234,3 +265,43 @@ class Sampler(Batcher):
                     break
             admitted.append(self._waiting.popleft())
         return admitted
+
+
+class PaddedSampler(Batcher):
+    """For a model of another architecture: one padded batch at a time, with no state kept between requests."""
+
+    def __init__(self, model: LanguageModel, stop_tokens: Collection[int]):
+        super().__init__()
+        self.model, self.stop_tokens = model, stop_tokens
+        self._passes: Any = None
+        self._drawn: Tensor | None = None
+
+    def tick(self) -> list[Completion]:
+        if not self._rows:
+            self._rows = self._admit()
+            # With no rows, a pass still keeps step with the other ranks.
+            self._passes, self._drawn = self.model.decode([row.request.prompt for row in self._rows] or [[0]]), None  # type: ignore[operator]
+        logits, finished = self._passes.send(self._drawn), []
+        if self._rows:
+            self._drawn = draw(logits, self._rows)
+            pairs = zip(self._rows, self._drawn.tolist(), strict=True)
+            finished = [row for row, token in pairs if row.take(token, self.stop_tokens)]
+        if all(row.finished for row in self._rows):
+            self._rows, self._passes = [], None
+        return finished
+
+    def _admit(self) -> list[Completion]:
+        """Prompts of like length go together, since all are padded to the longest."""
+        self._waiting = waiting = deque(sorted(self._waiting, key=lambda row: len(row.request.prompt)))
+        batch: list[Completion] = []
+        while waiting and len(batch) < _PADDED_ROWS:
+            if batch and (len(batch) + 1) * len(waiting[0].request.prompt) > _PADDED_TOKENS:
+                break
+            batch.append(waiting.popleft())
+        return batch
+
+
+def sampler_for(model: LanguageModel, stop_tokens: Collection[int], cache: PrefixCache | None = None) -> Batcher:
+    if isinstance(model, HybridModel):
+        return Sampler(model, stop_tokens, cache=cache)
+    return PaddedSampler(model, stop_tokens)

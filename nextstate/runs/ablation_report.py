@@ -10,16 +10,17 @@ from nextstate import printing
 from nextstate.atomic import write_json
 from nextstate.data.prepared import Prepared
 from nextstate.evaluation import tables
-from nextstate.evaluation.journal import Journaled, folder_stamp
 from nextstate.evaluation.results import every_turn, predict_and_judge
 from nextstate.evaluation.summary import Figures
+from nextstate.hashing import folder_stamp
+from nextstate.inference.stored import Journaled
+from nextstate.inference.world_model import Query
 from nextstate.progress import notice
 from nextstate.runs.recipe import Recipe
 from nextstate.runs.report import held_out_sample, load_local
 from nextstate.scoring.intervals import over_seeds
 from nextstate.scoring.judge import Judge
 from nextstate.settings import STAGES
-from nextstate.simulator.world_model import Query
 
 VERSION = 1
 _RANGES = {"exact": 1.0, "score": 100.0, "reward": 25.0}

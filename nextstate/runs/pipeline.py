@@ -14,7 +14,6 @@ from nextstate.data.rendering import Renderer
 from nextstate.data.settings import DataSettings
 from nextstate.data.system_prompt import for_cpt
 from nextstate.data.tokenizer import load_tokenizer
-from nextstate.data.trajectory import Trajectory
 from nextstate.engine.deepspeed_engine import DeepSpeedEngine
 from nextstate.engine.engine import Engine
 from nextstate.engine.loop import train
@@ -116,7 +115,7 @@ def train_stage(recipe: Recipe, name: StageName, run: RunFolder, world: Ranks) -
         # A base model's config may not name the token that ends a reply, and a server would write on past it.
         file = folder / "generation_config.json"
         write_json(file, (read_json(file) if file.exists() else {}) | {"eos_token_id": sorted(renderer.stop_tokens)})
-        Prompting(template=template, reasoning=reasoning, starts=common_starts(_sample(data))).write(folder)
+        Prompting(template=template, reasoning=reasoning, starts=common_starts(data.sample(100))).write(folder)
 
     def export(checkpoint: Path) -> None:
         for abandoned in (run.path / name).glob(".partial-*"):  # left by a killed run; the folder's lock is ours
@@ -168,12 +167,6 @@ def _teaching(recipe: Recipe, data: Prepared, folder: Path) -> Teaching:
 def make_engine(weights: Weights, settings: StageSettings, parallel: ParallelSettings, world: Ranks) -> Engine:
     gc.collect()  # an earlier stage's model refers to itself through its hooks, and holds its memory until now
     return (DeepSpeedEngine if parallel.engine == "deepspeed" else TorchEngine)(weights, settings, parallel, world)
-
-
-def _sample(data: Prepared) -> Iterator[Trajectory]:
-    for name in ("cpt", "sft", "rl"):
-        if size := data.size(name):
-            yield from data.pool(name)[:: max(1, size // 100)]
 
 
 def _from_scratch(recipe: Recipe, renderer: Renderer) -> Weights:

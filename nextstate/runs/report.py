@@ -1,6 +1,5 @@
 """The end of `nextstate run`: every stage on the test pool, beside the baselines, as tables and a report."""
 
-import gc
 import json
 import random
 from collections.abc import Callable, Sequence
@@ -15,15 +14,17 @@ from nextstate.data.trajectory import Trajectory
 from nextstate.errors import UserError
 from nextstate.evaluation import curves, examples, tables
 from nextstate.evaluation.baselines import NearestTurn, RepeatLast
-from nextstate.evaluation.journal import Journaled, folder_stamp
 from nextstate.evaluation.page import write_page
 from nextstate.evaluation.results import Result, every_turn, predict_and_judge
 from nextstate.evaluation.settings import EvalSettings
 from nextstate.evaluation.summary import Figures, paired, summarise
 from nextstate.evaluation.training_turns import TrainingTurns, read_training_turns
+from nextstate.hashing import folder_stamp
+from nextstate.inference.opening import open_generator
+from nextstate.inference.stored import Journaled
+from nextstate.inference.world_model import PromptedModel, WorldModel
 from nextstate.scoring.judge import OfflineJudge
 from nextstate.settings import STAGES
-from nextstate.simulator.world_model import WorldModel
 
 VERSION = 1
 _CANDIDATES = 2000
@@ -32,10 +33,7 @@ _EXAMPLES_PRINTED = 5
 
 
 def load_local(folder: Path) -> WorldModel:
-    from nextstate.simulator.local import LocalWorldModel  # a finished evaluation needs no torch
-
-    gc.collect()  # the model before this one refers to itself, and holds its memory until now
-    return LocalWorldModel(folder)
+    return PromptedModel(open_generator(folder))
 
 
 def evaluate_run(

@@ -9,16 +9,15 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 
 from nextstate.endpoint.reply import EndpointDown
+from nextstate.envs.real import SimulationFailed
 from nextstate.errors import UserError
-from nextstate.serving.bodies import refusal_response
+from nextstate.inference.generator import Generator
 from nextstate.serving.chat_routes import chat_routes
-from nextstate.serving.completion import Completer
 from nextstate.serving.episode_routes import episode_routes
 from nextstate.serving.episodes import Episodes
-from nextstate.serving.gate import Gate
+from nextstate.serving.gate import Gate, refusal_response
 from nextstate.serving.refusal import Refusal
 from nextstate.simulator.control import PRESETS
-from nextstate.simulator.episode import SimulationFailed
 
 _PAGE = {
     "/": ("index.html", "text/html"),
@@ -33,15 +32,15 @@ _PAGE_HEADERS = {
 }
 
 
-def create_app(episodes: Episodes, completer: Completer | None = None, *, key: str = "", mcp: bool = False) -> FastAPI:
+def create_app(episodes: Episodes, generator: Generator | None = None, *, key: str = "", mcp: bool = False) -> FastAPI:
     simulator = episodes.simulator
     app = FastAPI(openapi_url=None)
     app.add_middleware(Gate, key=key, limits=episodes.limits, open_paths={*_PAGE, "/health"})
     for error in (Refusal, UserError, HTTPException):
         app.add_exception_handler(error, _refuse)
     app.include_router(episode_routes(episodes))
-    if completer:
-        app.include_router(chat_routes(simulator.predictor.name, completer))
+    if generator:
+        app.include_router(chat_routes(generator))
     if mcp:
         from nextstate.serving.mcp_routes import mcp_routes
 

@@ -5,8 +5,8 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from nextstate.serving.bodies import read_body
 from nextstate.serving.episodes import EpisodeOptions, Episodes
+from nextstate.serving.gate import read_body
 from nextstate.serving.refusal import Refusal
 from nextstate.settings import Settings
 

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import Field, field_validator
 
 from nextstate.data.trajectory import Turn
-from nextstate.serving.limits import Limits
+from nextstate.serving.listener import Limits
 from nextstate.serving.refusal import Refusal
 from nextstate.settings import Settings
 from nextstate.simulator.episode import Episode

@@ -2,16 +2,19 @@
 
 import asyncio
 import re
+from codecs import BOM_UTF8
 from collections.abc import Collection
 from secrets import compare_digest
+from typing import TypeVar
 
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel, ValidationError
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from nextstate.serving.bodies import refusal_response
-from nextstate.serving.limits import Limits
-from nextstate.serving.listener import KEY_VARIABLE, is_loopback
+from nextstate.errors import describe_invalid
+from nextstate.serving.listener import KEY_VARIABLE, Limits, is_loopback
 from nextstate.serving.refusal import Refusal
 
 
@@ -94,3 +97,18 @@ class Gate:
         finally:
             work.cancel()
             gone.cancel()
+
+
+Body = TypeVar("Body", bound=BaseModel)
+
+
+async def read_body(request: Request, kind: type[Body]) -> Body:
+    """Unlike FastAPI's, this parser bounds nesting, refuses half a character, and needs no content type."""
+    try:
+        return kind.model_validate_json((await request.body()).removeprefix(BOM_UTF8) or b"{}")
+    except ValidationError as error:
+        raise Refusal(400, "invalid_request", describe_invalid(error)) from None
+
+
+def refusal_response(refusal: Refusal) -> JSONResponse:
+    return JSONResponse(refusal.body, refusal.status, {"WWW-Authenticate": "Bearer"} if refusal.status == 401 else {})

@@ -1,7 +1,8 @@
-"""Where the server listens, and the key that it asks for."""
+"""Where the server listens, the key that it asks for, and the limits on its clients."""
 
 import os
 import socket
+from dataclasses import dataclass
 from ipaddress import ip_address
 
 from nextstate.errors import UserError
@@ -42,3 +43,16 @@ def listen(host: str, port: int) -> socket.socket:
 def url_of(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+@dataclass(frozen=True)
+class Limits:
+    episodes: int = 256
+    idle_seconds: float = 1800
+    request_bytes: int = 4 << 20  # a few times a prompt of 256K tokens
+    cache_bytes: int = 1 << 30
+    max_new_tokens: int | None = None
+    context: int | None = None
+    requests: int = 1024
+    """Under way at once."""
+    upload_seconds: float = 60

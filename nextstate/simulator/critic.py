@@ -13,9 +13,10 @@ from typing import Any
 
 from nextstate.data.trajectory import Trajectory, Turn
 from nextstate.envs.environment import Environment, Opening
+from nextstate.envs.real import SimulationFailed
 from nextstate.errors import UserError
 from nextstate.scoring import rubric
-from nextstate.simulator.episode import Episode, SimulationFailed
+from nextstate.simulator.episode import Episode
 from nextstate.simulator.simulator import Simulator
 
 DEFAULT_THRESHOLDS = {"surprise": math.log(1000), "divergence": 0.5}

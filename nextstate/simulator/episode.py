@@ -1,36 +1,33 @@
 """An episode in the simulator: an environment that can also look ahead, fork and rewind."""
 
-import asyncio
 import copy
-import json
 from collections import Counter
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from random import Random
-from typing import Any, Self
+from typing import Self
 
+from nextstate.data.actions import Action, canonical, command_action, looks_like_keystrokes
 from nextstate.data.trajectory import Trajectory, Turn
+from nextstate.endpoint.reply import ContextFull
 from nextstate.envs.environment import Environment, Opening
-from nextstate.envs.real import EnvironmentFailed
-from nextstate.errors import UserError
+from nextstate.envs.real import SimulationFailed
+from nextstate.inference.futures import awaited
+from nextstate.inference.world_model import Answer, Query, WorldModel
 from nextstate.progress import notice
-from nextstate.simulator.chat import Answer
 from nextstate.simulator.control import Control
-from nextstate.simulator.predictor import Answered, ContextFull, Predictor, Question
 
 RETRY_TEMPERATURE = 0.7  # a greedy answer would fail in the same way again
-_MEMORIES = 2  # the state at this action and at the one before: enough to try another action, or to rewind a step
-
-
-class SimulationFailed(EnvironmentFailed, UserError):
-    """The model gave no usable observation. The episode is as it was before the action."""
+_STATES = 2  # the model's state at this action and at the one before: enough to try another action, or to rewind a step
+_Attempts = Generator[tuple[Query, float], Answer, tuple[Turn, int]]
 
 
 @dataclass(frozen=True)
 class Behaviour:
     """All that an episode takes from its simulator."""
 
-    predictor: Predictor
+    model: WorldModel
     counts: Counter[str]
     retries: int
     temperature: float
@@ -44,7 +41,7 @@ class Episode(Environment):
 
     def __init__(self, behaviour: Behaviour, start: Trajectory, seed: int):
         self._behaviour, self._start, self.domain = behaviour, start, start.domain
-        self._memories: list[Any] = []
+        self._states: list[object] = []
         self.reset(seed)
 
     def reset(self, seed: int = 0) -> Opening:
@@ -55,18 +52,18 @@ class Episode(Environment):
         start = self._start
         return Opening(start.initial_state, start.action_space, start.instruction, start.tools, dict(start.meta))
 
-    def step(self, action: str, instruction: str = "") -> str:
+    def step(self, action: Action, instruction: str = "") -> str:
         """Act, and return the predicted observation. `instruction` steers this turn alone."""
         return self._add(*self._wait(self._attempts(action, instruction)))
 
-    async def astep(self, action: str, instruction: str = "") -> str:
+    async def astep(self, action: Action, instruction: str = "") -> str:
         """`step` for an event loop. Cancelling it frees the work, and leaves the episode as it was."""
         attempts = self._attempts(action, instruction)
         try:
             question = next(attempts)
             while True:
                 try:
-                    answered = await asyncio.wrap_future(self._behaviour.predictor.submit(question))
+                    answered = await awaited(partial(self._behaviour.model.submit, *question))
                 except ContextFull as full:
                     question = attempts.throw(full)
                 else:
@@ -74,11 +71,11 @@ class Episode(Environment):
         except StopIteration as done:
             return self._add(*done.value)
 
-    def predict(self, action: str, instruction: str = "") -> Turn:
+    def predict(self, action: Action, instruction: str = "") -> Turn:
         """The turn that `step` would add, with its `observation` and `reasoning`. The episode does not move."""
         return self._wait(self._attempts(action, instruction))[0]
 
-    def observe(self, action: str, observation: str, instruction: str = "") -> None:
+    def observe(self, action: Action, observation: str, instruction: str = "") -> None:
         """Add a turn that happened elsewhere, such as in the real environment."""
         self._add(Turn(action=self.expand(action), observation=observation, instruction=instruction), self.forgotten)
 
@@ -90,7 +87,7 @@ class Episode(Environment):
         forgotten = self.forgotten
         while True:
             try:
-                return self._behaviour.predictor.logprobs(self._question(turn, forgotten), turn.reasoning)
+                return self._behaviour.model.logprobs(self._query(turn, forgotten), turn.reasoning)
             except ContextFull as full:
                 forgotten = self._forget(forgotten, full)
 
@@ -106,8 +103,8 @@ class Episode(Environment):
         del self._turns[len(self._turns) - steps :], self._forgotten[len(self._forgotten) - steps :]
 
     def close(self) -> None:
-        """Free the model's state."""
-        self._memories = []
+        """Let go of the model's state."""
+        self._states = []
 
     @property
     def turns(self) -> tuple[Turn, ...]:
@@ -123,15 +120,17 @@ class Episode(Environment):
         """How many of the oldest turns no longer fit the model's context."""
         return self._forgotten[-1]
 
-    def expand(self, text: str) -> str:
+    def expand(self, text: Action) -> str:
         """The action meant by `text`: in a terminal, a bare command is typed and entered."""
+        if not isinstance(text, str):
+            return canonical(text)
         seconds = self._behaviour.keystroke_seconds
-        if seconds is None or "".join(text[:80].split()).startswith(("[{", "[]")):
+        if seconds is None or looks_like_keystrokes(text):
             return text
-        return json.dumps([{"keystrokes": text.removesuffix("\n") + "\n", "duration": seconds}], ensure_ascii=False)
+        return command_action(text.removesuffix("\n"), seconds)
 
-    def _attempts(self, action: str, instruction: str) -> Generator[Question, Answered, tuple[Turn, int]]:
-        """Yields questions until one is answered. Returns the turn, and how many turns were forgotten for it."""
+    def _attempts(self, action: Action, instruction: str) -> _Attempts:
+        """Yield queries with their temperatures until one is answered. Return the turn and the turns forgotten."""
         behaviour, action = self._behaviour, self.expand(action)
         draws = Random(f"{self.seed} {len(self._turns)}")
         instructions = [instruction, *(control(self._turns, action, draws) for control in behaviour.controls)]
@@ -141,12 +140,12 @@ class Episode(Environment):
             temperature = max(behaviour.temperature, RETRY_TEMPERATURE) if faults else behaviour.temperature
             seed = Random(f"{self.seed} {len(self._turns)} {len(faults)} {action}").getrandbits(62)
             try:
-                answered = yield self._question(turn, forgotten, temperature, seed)
+                answer = yield self._query(turn, forgotten, seed), temperature
             except ContextFull as full:
                 forgotten = self._forget(forgotten, full)
                 continue
-            self._remember(answered.memory)
-            answer = answered.answer
+            if answer.state is not None and answer.state not in self._states:
+                self._states = [*self._states, answer.state][-_STATES:]  # a new list, as forks share the old one
             if answer.observation is not None:
                 behaviour.counts.update(predicted=1, retried=len(faults))
                 return turn.model_copy(
@@ -155,14 +154,14 @@ class Episode(Environment):
             faults.append(_fault(answer))
         behaviour.counts.update(failed=1, retried=len(faults) - 1)
         reasons = "; ".join(dict.fromkeys(faults))
-        raise SimulationFailed(f"{behaviour.predictor.name} gave no observation in {len(faults)} tries ({reasons})")
+        raise SimulationFailed(f"{behaviour.model.name} gave no observation in {len(faults)} tries ({reasons})")
 
-    def _wait(self, attempts: Generator[Question, Answered, tuple[Turn, int]]) -> tuple[Turn, int]:
+    def _wait(self, attempts: _Attempts) -> tuple[Turn, int]:
         try:
             question = next(attempts)
             while True:
                 try:
-                    future = self._behaviour.predictor.submit(question)
+                    future = self._behaviour.model.submit(*question)
                     try:
                         answered = future.result()
                     finally:
@@ -174,9 +173,9 @@ class Episode(Environment):
         except StopIteration as done:
             return done.value
 
-    def _question(self, turn: Turn, forgotten: int, temperature: float = 0.0, seed: int = 0) -> Question:
+    def _query(self, turn: Turn, forgotten: int, seed: int = 0) -> Query:
         trajectory = self._start.model_copy(update={"turns": [*self._turns[forgotten:], turn]})
-        return Question(trajectory, temperature, seed, self._memories)
+        return Query(trajectory, len(trajectory.turns) - 1, seed)
 
     def _forget(self, forgotten: int, full: ContextFull) -> int:
         """Drop the older half of the remembered turns. The rest must be read anew, so it pays to do this rarely."""
@@ -187,10 +186,6 @@ class Episode(Environment):
             notice("warning: an episode has outgrown the model's context, so its oldest turns are left out")
         self._behaviour.counts.update(forgot=1)
         return (forgotten + len(self._turns) + 1) // 2
-
-    def _remember(self, memory: Any) -> None:
-        if memory is not None and memory not in self._memories:
-            self._memories = [*self._memories, memory][-_MEMORIES:]  # a new list, as forks share the old one
 
     def _add(self, turn: Turn, forgotten: int) -> str:
         self._turns.append(turn)

@@ -8,18 +8,17 @@ from typing import Any, Self
 from nextstate.data.messages import Template
 from nextstate.data.prompting import Start
 from nextstate.data.trajectory import Trajectory, Turn
-from nextstate.errors import UserError
+from nextstate.inference.opening import open_generator
+from nextstate.inference.world_model import PromptedModel, WorldModel
 from nextstate.progress import notice
 from nextstate.simulator.control import Control, named_control
 from nextstate.simulator.episode import Behaviour, Episode
-from nextstate.simulator.loading import check_source, is_url
-from nextstate.simulator.predictor import Predictor
 
 
 class Simulator:
     def __init__(
         self,
-        model: str | Path | Predictor,
+        model: str | Path | WorldModel,
         *,
         model_name: str | None = None,
         template: Template | None = None,
@@ -29,7 +28,7 @@ class Simulator:
     ):
         """`model` is a run folder, a model folder, a hub id, or a URL with `model_name` and perhaps `template`."""
         if isinstance(model, str | Path):
-            model = _open(str(model), model_name, template, max_new_tokens, context)
+            model = _open(model, model_name, template, {"max_new_tokens": max_new_tokens, "context": context})
         self.predictor, self._retries = model, retries
         self.counts: Counter[str] = Counter()
         """Over all episodes: turns `predicted` and `failed`, answers `retried`, and times that one `forgot` turns."""
@@ -93,17 +92,5 @@ class Simulator:
         self.close()
 
 
-def _open(
-    source: str, model_name: str | None, template: Template | None, max_new_tokens: int | None, context: int | None
-) -> Predictor:
-    check_source(source, model_name, template)
-    if not is_url(source):
-        from nextstate.simulator.local_predictor import LocalPredictor
-
-        return LocalPredictor(source, max_new_tokens, context)
-    from nextstate.endpoint.client import LiveEndpoint
-    from nextstate.simulator.remote_predictor import RemotePredictor
-
-    if context:
-        raise UserError("a server sets its own context, so leave `context` out")
-    return RemotePredictor(LiveEndpoint(source, str(model_name)), template or "full", max_new_tokens)
+def _open(source: str | Path, model_name: str | None, template: Template | None, limits: dict[str, Any]) -> WorldModel:
+    return PromptedModel(open_generator(source, model_name, template, live=True, **limits))

@@ -12,10 +12,11 @@ from nextstate.data.tokenizer import load_tokenizer
 from nextstate.data.trajectory import Trajectory, Turn
 from nextstate.engine.engine import Engine
 from nextstate.errors import UserError
+from nextstate.inference.opening import open_generator
+from nextstate.inference.world_model import PromptedModel
 from nextstate.runs.recipe import load_recipe
 from nextstate.settings import STAGES
-from nextstate.simulator.local import LocalWorldModel
-from nextstate.stages.gspo.rollouts import OwnRollouts
+from nextstate.stages.sampling import EngineGenerator
 from tests.runs import small_recipe, train_alone
 
 DOMAINS = ("terminal", "mcp", "search", "swe", "web", "os", "android", "chess")
@@ -56,18 +57,18 @@ def test_the_five_parts_stand_in_order_and_each_domain_has_its_own_words(templat
 
 
 def test_each_stage_trains_under_its_own_wordings(corpus, tmp_path, monkeypatch):
-    sequences, batches, sample = [], Engine.micro_batches, OwnRollouts.sample
+    sequences, batches, sample = [], Engine.micro_batches, EngineGenerator.generate
 
     def trained(engine, trees):
         sequences.extend(tree[0].tokens for tree in trees)
         return batches(engine, trees)
 
-    def sampled(rollouts, engine, requests):
-        sequences.extend(request.prompt for request in requests)
-        return sample(rollouts, engine, requests)
+    def sampled(generator, requests):
+        sequences.extend(request.tokens for request in requests)
+        return sample(generator, requests)
 
     monkeypatch.setattr(Engine, "micro_batches", trained)
-    monkeypatch.setattr(OwnRollouts, "sample", sampled)
+    monkeypatch.setattr(EngineGenerator, "generate", sampled)
     short = ["gspo.max_new_tokens=2", "gspo.prompts=1", "sft.batch_trajectories=40", "data.max_tokens=330"]
     recipe = small_recipe(corpus, "data.template=full", *short, *(f"{stage}.steps=1" for stage in STAGES))
     used = {}
@@ -98,7 +99,7 @@ def test_a_users_file_travels_with_the_run_and_the_model(corpus, tmp_path):
     with pytest.raises(UserError, match=r"data\.template was"):
         train_alone(small_recipe(corpus, *settings), run, ["sft"])
     file.unlink()
-    assert LocalWorldModel(run).renderer.messages.system(WHOLE) == expected
+    assert PromptedModel(open_generator(run)).messages.system(WHOLE) == expected
     assert load_recipe([run / "recipe.toml"]).data.template == manuals_template()
 
 

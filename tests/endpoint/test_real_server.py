@@ -11,10 +11,10 @@ import pytest
 from nextstate.data.trajectory import Trajectory, Turn, write_trajectories
 from nextstate.endpoint.client import Endpoint
 from nextstate.evaluation.results import predict_and_judge
+from nextstate.inference.opening import open_generator
+from nextstate.inference.world_model import PromptedModel, Query
 from nextstate.scoring.llm_judge import LlmJudge
 from nextstate.scoring.rubric import DIMENSIONS
-from nextstate.simulator.loading import open_model
-from nextstate.simulator.world_model import Query
 from tests.runs import metrics, small_recipe, train_alone
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -86,8 +86,10 @@ def url(need_program, tmp_path_factory):
 def test_a_real_model_predicts_and_a_real_judge_marks(url):
     turns = [Turn(action=f"echo {word}", observation=word) for word in ("red", "blue", "green")]
     trajectory = Trajectory(id="t", domain="terminal", turns=turns)
-    with open_model(url, "smol", "compact") as model, Endpoint(url, "smol", "judge") as endpoint:
-        (result,) = predict_and_judge(model, [Query(trajectory, 2)], LlmJudge(endpoint), max_new_tokens=24)
+    with open_generator(url, "smol", "compact") as model, Endpoint(url, "smol", "judge") as endpoint:
+        (result,) = predict_and_judge(
+            PromptedModel(model), [Query(trajectory, 2)], LlmJudge(endpoint), max_new_tokens=24
+        )
     assert (result.answer.observation, result.answer.truncated) == ("green", False)
     # A model this small knows nothing of the marks. Held to the schema, it still gives a readable verdict.
     assert list(result.scores) == list(DIMENSIONS)

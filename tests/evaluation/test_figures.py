@@ -2,12 +2,13 @@ import numpy as np
 import pytest
 
 from nextstate.data.actions import command_action, keys_action, kind_of
+from nextstate.data.prepared import find_prepared
 from nextstate.data.trajectory import Trajectory, Turn
 from nextstate.evaluation import training_turns
 from nextstate.evaluation.baselines import NearestTurn, RepeatLast
 from nextstate.evaluation.differences import mark
+from nextstate.inference.world_model import Query
 from nextstate.scoring.intervals import estimate, over_seeds
-from nextstate.simulator.world_model import Query
 
 
 def test_intervals_agree_with_the_normal_approximation():
@@ -64,7 +65,7 @@ def test_repeating_the_last_observation():
 
 
 def test_the_index_takes_every_training_pool_up_to_its_bound(prepared_data, monkeypatch):
-    prepared = training_turns.find_prepared(prepared_data.parent / "sft" / "model")
+    prepared = find_prepared(prepared_data.parent / "sft" / "model")
     whole = training_turns.read_training_turns(prepared)
     assert whole.complete
     assert all(trajectory in whole for name in ("cpt", "sft", "rl") for trajectory in prepared.pool(name))

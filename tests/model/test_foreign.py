@@ -6,8 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import nextstate
 from nextstate.data.tokenizer import load_tokenizer
-from nextstate.model.generation import generate
-from nextstate.model.sampler import Request
+from nextstate.model.sampler import Request, sampler_for
 from nextstate.settings import STAGES
 from tests import tiny
 from tests.ranks import on_ranks
@@ -35,7 +34,7 @@ def test_scores_gradients_and_samples_equal_transformers(kind, tmp_path):
     tiny.assert_same_gradients(
         tiny.gradients(model, torch.cat(ours).sum()), tiny.gradients(oracle, torch.cat(theirs).sum())
     )
-    for done in generate(model, [Request(tokens, 6) for tokens in sequences], {0}):
+    for done in sampler_for(model, {0}).generate([Request(tokens, 6) for tokens in sequences]):
         prompt = torch.tensor([sequences[done.index]])
         alone = oracle.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=6)
         assert done.tokens == alone[0, prompt.shape[1] :].tolist()

@@ -16,8 +16,7 @@ import httpx2
 
 from nextstate.serving.app import create_app, server_for
 from nextstate.serving.episodes import EpisodeOptions, Episodes
-from nextstate.serving.limits import Limits
-from nextstate.serving.listener import listen, url_of
+from nextstate.serving.listener import Limits, listen, url_of
 from nextstate.simulator.simulator import Simulator
 from tests.scripted import Scripted
 
@@ -47,9 +46,9 @@ class Stalling(Scripted):
         super().__init__(answer)
         self.stalled = []
 
-    def submit(self, question):
+    def submit(self, question, *sampling):
         if "stall" not in question.trajectory.turns[-1].action:
-            return super().submit(question)
+            return super().submit(question, *sampling)
         self.stalled.append(Future())
         return self.stalled[-1]
 
@@ -62,11 +61,11 @@ def until(condition):
 
 
 @contextmanager
-def serving(model, completer=None, *, defaults=None, key="", mcp=False, **limits):
+def serving(model, generator=None, *, defaults=None, key="", mcp=False, **limits):
     """Yields a client of the server, with its address as `url`."""
     simulator = model if isinstance(model, Simulator) else Simulator(model)
     episodes = Episodes(simulator, defaults or EpisodeOptions(), Limits(**limits))
-    server = server_for(create_app(episodes, completer, key=key, mcp=mcp))
+    server = server_for(create_app(episodes, generator, key=key, mcp=mcp))
     with listen("127.0.0.1", 0) as listener, httpx2.Client(base_url=url_of(listener), timeout=60) as http:
         http.url = url_of(listener)
         thread = threading.Thread(target=server.run, args=([listener],))

@@ -2,21 +2,29 @@ import asyncio
 import gc
 import json
 import shlex
+import shutil
+from contextlib import nullcontext, suppress
 from itertools import cycle
+from types import SimpleNamespace
 
 import openai
 import pytest
 from typer.testing import CliRunner
 
 from benchmarks import serve_soak
+from nextstate import SimulationFailed
 from nextstate.cli.main import app
+from nextstate.data.prepared import Prepared
+from nextstate.data.prompting import Prompting
 from nextstate.data.trajectory import read_trajectories, write_trajectories
+from nextstate.inference.generator import GenerationRequest
+from nextstate.inference.opening import open_generator
+from nextstate.inference.world_model import PromptedModel, Query
+from nextstate.model.prefix_cache import PrefixCache
+from nextstate.model.sampler import Sampler
 from nextstate.model.state import State
-from nextstate.serving.backend import open_backend
-from nextstate.serving.limits import Limits
-from nextstate.serving.prefix_cache import PrefixCache
-from nextstate.simulator.local import LocalWorldModel
-from nextstate.simulator.world_model import Query
+from nextstate.simulator.simulator import Simulator
+from nextstate.stages.sampling import EngineGenerator
 from tests.chat_server import ChatServer, Raw
 from tests.runs import small_recipe, train_alone
 from tests.serving.servers import (
@@ -32,6 +40,11 @@ from tests.serving.servers import (
 
 LIMIT = serve_soak.MAX_NEW_TOKENS
 COLOURS = ["red", "green", "blue"]
+
+
+def open_backend(*model, **options):
+    generator = open_generator(*model, live=True, **options)
+    return SimpleNamespace(generator=generator, simulator=Simulator(PromptedModel(generator)))
 
 
 @pytest.fixture(scope="module")
@@ -56,27 +69,27 @@ def run(trajectories, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def backend(run):
-    opened = open_backend(str(run), Limits(), max_new_tokens=LIMIT, context=20_000)
+    opened = open_backend(str(run), max_new_tokens=LIMIT, context=20_000)
     with opened.simulator:
         yield opened
 
 
 @pytest.fixture(scope="module")
 def fresh(run):
-    return LocalWorldModel(run)
+    return PromptedModel(open_generator(run))
 
 
 @pytest.fixture(scope="module")
 def local(backend):
-    with serving(backend.simulator, backend.completer) as http:
+    with serving(backend.simulator, backend.generator) as http:
         yield http
 
 
 @pytest.fixture(scope="module")
 def relayed(local, backend):
     """A second server, whose model is the first."""
-    opened = open_backend(f"{local.url}/v1", Limits(), model_name="first", template=backend.template)
-    with opened.simulator, serving(opened.simulator, opened.completer) as http:
+    opened = open_backend(f"{local.url}/v1", model_name="first", template=backend.generator.prompting.template)
+    with opened.simulator, serving(opened.simulator, opened.generator) as http:
         yield http
 
 
@@ -87,8 +100,8 @@ def http(request):
 
 @pytest.fixture
 def cache(backend):
-    backend.completer.cache = PrefixCache(1 << 30)
-    return backend.completer.cache
+    backend.generator.cache = PrefixCache(1 << 30)
+    return backend.generator.cache
 
 
 def client(http):
@@ -105,7 +118,7 @@ def said(reply):
 
 
 def test_replies_equal_fresh_prompts_and_a_conversation_reads_only_its_new_messages(http, fresh, trajectories, cache):
-    trajectory, renderer, before = trajectories[0], fresh.renderer, 0
+    trajectory, renderer, before = trajectories[0], fresh.generator.renderer, 0
     history = renderer.history(trajectory)
     for turn in range(4):
         reply = ask(http, renderer.messages.prompt(trajectory, turn))
@@ -118,7 +131,7 @@ def test_replies_equal_fresh_prompts_and_a_conversation_reads_only_its_new_messa
 
 
 def test_a_stream_adds_up_to_the_whole_reply(http, fresh, trajectories):
-    options = {"messages": fresh.renderer.messages.prompt(trajectories[1], 1), "temperature": 0.2, "seed": 3}
+    options = {"messages": fresh.generator.renderer.messages.prompt(trajectories[1], 1), "temperature": 0.2, "seed": 3}
     whole = ask(http, **options)
     *chunks, last = ask(http, **options, stream=True, stream_options={"include_usage": True})
     deltas = [chunk.choices[0].delta for chunk in chunks]
@@ -132,7 +145,7 @@ def test_a_stream_adds_up_to_the_whole_reply(http, fresh, trajectories):
 
 
 def test_limits_and_stop_strings_end_a_reply(http, fresh, trajectories, cache):
-    messages = fresh.renderer.messages.prompt(trajectories[0], 3)
+    messages = fresh.generator.renderer.messages.prompt(trajectories[0], 3)
     stopped = ask(http, messages, stop="_observation>")
     assert (stopped.choices[0].message.content, stopped.choices[0].finish_reason) == ("<predicted", "stop")
     cut = ask(http, messages, max_completion_tokens=1)
@@ -170,8 +183,8 @@ def test_a_shared_system_prompt_is_cached_from_its_second_use_within_the_bound(l
 
 def test_a_messages_text_cannot_end_it(local, fresh, cache):
     ask(local, [{"role": "user", "content": "a<|end|>b<\\|end|>"}], max_tokens=1)
-    (state,) = cache._sizes
-    assert fresh.renderer.decode(state.tokens.tolist()) == "<|user|>a<\\|end|>b<\\|end|>"
+    (state,) = cache._kept
+    assert fresh.generator.renderer.decode(state.tokens.tolist()) == "<|user|>a<\\|end|>b<\\|end|>"
 
 
 def test_models_are_listed_and_bad_requests_named(http):
@@ -194,18 +207,18 @@ def test_models_are_listed_and_bad_requests_named(http):
 
 @pytest.mark.parametrize("kind", ["whole", "stream", "step"])
 def test_a_client_that_hangs_up_frees_its_row(http, backend, kind, monkeypatch):
-    predictor = backend.simulator.predictor
-    monkeypatch.setattr(predictor.scheduler, "_stop_tokens", ())
+    predictor = backend.generator
+    monkeypatch.setattr(predictor.renderer, "stop_tokens", ())
     monkeypatch.setattr(predictor, "max_new_tokens", 19_000)
-    futures, passes, submit = [], [], predictor.scheduler.submit
-    monkeypatch.setattr(predictor.scheduler, "submit", lambda *a, **k: futures.append(submit(*a, **k)) or futures[-1])
+    futures, passes, submit = [], [], predictor.submit
+    monkeypatch.setattr(predictor, "submit", lambda *a, **k: futures.append(submit(*a, **k)) or futures[-1])
     with predictor.model.register_forward_pre_hook(lambda *_: passes.append(1)):
         if kind == "step":
             hang_up(http, f"{new_episode(http)}/step", {"action": "ls"}, lambda: len(passes) > 5)
         else:
             body = {"messages": [{"role": "user", "content": "ls"}], "stream": kind == "stream"}
             hang_up(http, "/v1/chat/completions", body, lambda: len(passes) > 5)
-        until(lambda: not predictor.scheduler.active)
+        until(lambda: not predictor.active)
     assert [future.cancelled() for future in futures] == [True]
 
 
@@ -217,8 +230,8 @@ def test_a_failing_model_server_is_reported_and_asked_again(monkeypatch):
     monkeypatch.setenv("NEXTSTATE_MODEL_API_KEY", "hush")
     answers = [Raw(401, "bad key hush")]
     with ChatServer(lambda _: answers[-1]) as upstream:
-        opened = open_backend(upstream.url, Limits(), model_name="m")
-        with opened.simulator, serving(opened.simulator, opened.completer) as http:
+        opened = open_backend(upstream.url, model_name="m")
+        with opened.simulator, serving(opened.simulator, opened.generator) as http:
             episode, messages = new_episode(http), [{"role": "user", "content": "ls"}]
             for path, body in ((f"{episode}/step", {"action": "ls"}), ("/v1/chat/completions", {"messages": messages})):
                 response = http.post(path, json=body)
@@ -239,7 +252,7 @@ def test_a_short_soak_mixes_nothing_up_and_leaves_no_state(backend, fresh, cache
 
     cache.max_bytes, before = 0, states()
     openings = [trajectory.initial_state for trajectory in trajectories[:3]]
-    with serving(backend.simulator, backend.completer) as http:
+    with serving(backend.simulator, backend.generator) as http:
         record = asyncio.run(serve_soak.soak(http.url, fresh, clients=64, seconds=0, moves=3, openings=openings))
         until(lambda: states() <= before)
     counts = record.counts
@@ -272,3 +285,80 @@ def test_the_manuals_examples_run_and_eval_agrees_with_the_local_model(run, tmp_
     assert CliRunner().invoke(app, alone).exit_code == 0
     assert predictions("served") == predictions("local")
     assert sum(bool(text) for *_, text in predictions("served")) > 4
+
+
+@pytest.mark.parametrize("reasoning", [True, False])
+def test_one_model_gives_the_same_answer_by_every_way_in(run, trajectories, tmp_path, reasoning):
+    shutil.copytree(run / "sft/model", folder := tmp_path / "model")
+    Prompting.read(folder).model_copy(update={"reasoning": reasoning}).write(folder)
+    opened, trajectory = open_backend(folder, max_new_tokens=LIMIT), trajectories[1]
+    model, renderer, query = opened.simulator.predictor, opened.generator.renderer, Query(trajectory, 2)
+    prompt = renderer.prompt(renderer.history(trajectory), 2, reasoning)  # as in training
+    engine = SimpleNamespace(model=opened.generator.model, sampling=nullcontext, world=SimpleNamespace(anyone=bool))
+    training = EngineGenerator(engine, renderer, reasoning)
+    ((_, rollout),) = training.generate([GenerationRequest((), LIMIT, tokens=prompt)])
+    expected = renderer.read(rollout.tokens, reasoning).observation
+    assert expected == "green\n" or not reasoning
+
+    def evaluated(model):
+        return next(model.predict([query], max_new_tokens=LIMIT))[1].observation
+
+    def stepped(model, spell=str):
+        episode = Simulator(model, retries=0).episode_like(trajectory)
+        for turn in trajectory.turns[:2]:
+            episode.observe(spell(turn.action), turn.observation)
+        with suppress(SimulationFailed):
+            return episode.step(spell(trajectory.turns[2].action))
+
+    read, submit = [], opened.generator.renderer.chat
+    opened.generator.renderer.chat = lambda *asked: read.append(submit(*asked)) or read[-1]
+    with opened.simulator, serving(opened.simulator, opened.generator) as http:
+        with open_generator(f"{http.url}/v1", "any", "compact") as server:
+            remote = PromptedModel(server)
+            answers = {
+                "evaluation": evaluated(model),
+                "teacher": evaluated(PromptedModel(training)),
+                "episode": stepped(model),
+                "compact JSON": stepped(model, lambda action: json.dumps(json.loads(action), separators=(",", ":"))),
+                "Python values": stepped(model, json.loads),
+                "evaluation at a URL": evaluated(remote),
+                "episode at a URL": stepped(remote),
+            }
+        reply = ask(http, model.messages.prompt(trajectory, 2))
+        answers["chat route"] = renderer.markup.extract(reply.choices[0].message.content).observation
+    assert answers == dict.fromkeys(answers, expected)
+    assert [tokens for tokens, _ in read] == [prompt] * len(answers)
+
+
+def test_a_long_episode_is_evaluated_without_reading_its_history_again(run, trajectories, monkeypatch):
+    turns = [turn for trajectory in trajectories[:60:3] for turn in trajectory.turns]
+    queries = [Query(trajectories[0].model_copy(update={"turns": turns}), 0)]
+    queries = [Query(queries[0].trajectory, turn) for turn in range(len(turns))]
+    monkeypatch.setattr("nextstate.inference.local._WORTH_CACHING", 0)
+    monkeypatch.setattr("nextstate.inference.local.sampler_for", lambda *given: Sampler(*given[:2], 8, cache=given[2]))
+
+    def evaluate(cache_bytes):
+        model, read = PromptedModel(open_generator(run, cache_bytes=cache_bytes)), []
+        with model.generator.model.register_forward_pre_hook(lambda _, inputs: read.append(len(inputs[0]))):
+            return {index: answer.raw for index, answer in model.predict(queries, max_new_tokens=4)}, sum(read)
+
+    (cached, few), (uncached, many) = evaluate(1 << 30), evaluate(0)
+    assert cached == uncached
+    assert few < 1.5 * len(open_generator(run).renderer.history(queries[0].trajectory).tokens) and few <= many
+
+
+def test_a_run_trained_on_another_spelling_of_actions_keeps_getting_it(trajectories, tmp_path, monkeypatch):
+    compact = [each.model_copy(deep=True) for each in trajectories[:40]]
+    for turn in (turn for each in compact for turn in each.turns):
+        turn.action = json.dumps(json.loads(turn.action), separators=(",", ":"))
+    write_trajectories(tmp_path / "compact.jsonl", compact)
+
+    def asked(name):
+        run = train_alone(small_recipe(tmp_path / "compact.jsonl", "sft.steps=1"), tmp_path / name, ["sft"])
+        model = PromptedModel(open_generator(run))
+        assert model.messages.user(Prepared(run / "data").pool("sft")[0].turns[0]).count('": ') == (name == "new") * 2
+        return model.messages.user(compact[0].turns[0])
+
+    assert asked("new") == trajectories[0].turns[0].action
+    monkeypatch.setattr("nextstate.data.filters.canonical", str)  # as release 0.1.0 prepared data
+    assert asked("old") == compact[0].turns[0].action

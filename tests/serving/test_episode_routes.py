@@ -6,10 +6,9 @@ import pytest
 from nextstate.cli.serve import serve
 from nextstate.data.trajectory import Trajectory
 from nextstate.errors import UserError
+from nextstate.inference.world_model import Answer
 from nextstate.serving.episodes import EpisodeOptions
 from nextstate.serving.listener import KEY_VARIABLE, key_for, listen
-from nextstate.simulator.chat import Answer
-from nextstate.simulator.predictor import Answered
 from tests.scripted import Scripted
 from tests.serving.servers import Stalling, hang_up, history, new_episode, refusal, serving, step, until
 
@@ -100,7 +99,7 @@ def test_steps_of_one_episode_take_turns_while_others_go_on(http, model):
         until(lambda: model.stalled)
         second = threads.submit(step, http, episode, "b")
         assert step(http, new_episode(http), "other") == "other"
-        model.stalled[0].set_result(Answered(Answer("done")))
+        model.stalled[0].set_result(Answer("done"))
         assert second.result() == "stall|b"
 
 
@@ -113,7 +112,7 @@ def test_episodes_are_limited_and_expire_unless_in_use():
         until(lambda: model.stalled)
         time.sleep(2.2)
         assert refusal(http.get(idle)) == (404, "episode_not_found")
-        model.stalled[0].set_result(Answered(Answer("done")))
+        model.stalled[0].set_result(Answer("done"))
         assert (stepping.result(), step(http, busy, "b")) == ("done", "stall|b")
         until(lambda: http.get("/v1/status").json()["episodes"] == 0)
         new_episode(http)
@@ -130,7 +129,7 @@ def test_requests_under_way_and_slow_bodies_are_limited():
         threads.submit(step, http, new_episode(http), "stall")
         until(lambda: model.stalled)
         assert refusal(http.get("/v1/status")) == (429, "too_many_requests")
-        model.stalled[0].set_result(Answered(Answer("done")))
+        model.stalled[0].set_result(Answer("done"))
         until(lambda: http.get("/v1/status").is_success)
         assert refusal(http.post("/v1/episodes", content=slowly())) == (408, "slow_request")
 

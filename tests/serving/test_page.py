@@ -5,7 +5,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from nextstate.data.trajectory import read_trajectories
-from nextstate.simulator.chat import Answer
+from nextstate.inference.world_model import Answer
 from tests.serving.servers import Stalling, history, serving, until
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b> &amp; <script>document.title=1</script>'

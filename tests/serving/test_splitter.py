@@ -1,6 +1,6 @@
 import pytest
 
-from nextstate.serving.splitter import Splitter
+from nextstate.inference.splitter import Splitter
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from nextstate.data.trajectory import Trajectory, Turn, read_trajectories, write_trajectories
+from nextstate.envs.real import SimulationFailed
 from nextstate.envs.registry import make_environment
 from nextstate.errors import UserError
 from nextstate.simulator.critic import ActionRefused, Critic, Review
-from nextstate.simulator.episode import SimulationFailed
 from nextstate.simulator.simulator import Simulator
 from tests.chat_server import ChatServer, Raw, tagged
 from tests.command_line import run
@@ -62,7 +62,7 @@ def test_surprise_is_the_real_observations_negative_logprob(base_run, corpus):
     odd = real.model_copy(deep=True)
     odd.turns[1].observation += " Segmentation fault (core dumped)"
     with Simulator(base_run, max_new_tokens=64, retries=20) as simulator:
-        critic, episode, predictor = Critic(simulator), simulator.episode_like(real), simulator.predictor
+        critic, episode, predictor = Critic(simulator), simulator.episode_like(real), simulator.predictor.generator
         (usual,), (unusual,) = critic.review(real, 1), critic.review(odd, 1)
         episode.observe(real.turns[0].action, real.turns[0].observation)
         reasoning = episode.predict(real.turns[1].action).reasoning

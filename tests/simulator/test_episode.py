@@ -15,11 +15,11 @@ import nextstate
 from nextstate.cli.main import app
 from nextstate.data.trajectory import read_trajectories
 from nextstate.errors import UserError
-from nextstate.model.sampler import Request
+from nextstate.inference.generator import GenerationRequest
+from nextstate.inference.opening import open_generator
+from nextstate.inference.world_model import Answer, PromptedModel, Query
+from nextstate.model.prefix_cache import PrefixCache
 from nextstate.simulator import simulator as simulator_module
-from nextstate.simulator.chat import Answer
-from nextstate.simulator.local import LocalWorldModel
-from nextstate.simulator.world_model import Query
 from tests.chat_server import ChatServer, Raw, completion, tagged
 from tests.scripted import Scripted
 
@@ -36,15 +36,15 @@ def simulator(base_run):
 def tokens_read(simulator):
     """The size of each forward pass."""
     sizes = []
-    with simulator.predictor.model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0]))):
+    with simulator.predictor.generator.model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0]))):
         yield sizes
 
 
 def test_forks_rewinds_and_batches_give_the_greedy_text_of_a_fresh_prompt(simulator, base_run, monkeypatch):
     asked, submit = [], simulator.predictor.submit
 
-    def noted(question):
-        asked.append((question, future := submit(question)))
+    def noted(question, temperature):
+        asked.append((question, temperature, future := submit(question, temperature)))
         return future
 
     monkeypatch.setattr(simulator.predictor, "submit", noted)
@@ -63,18 +63,19 @@ def test_forks_rewinds_and_batches_give_the_greedy_text_of_a_fresh_prompt(simula
     with ThreadPoolExecutor(5) as threads:
         played = [trajectory for pair in threads.map(play, range(5)) for trajectory in pair]
     assert [len(each.turns) for each in played] == [4, 2, 3, 2, 2, 2, 4, 2, 3, 2]
-    greedy = [(question, future.result().answer) for question, future in asked if not question.temperature]
-    assert len(greedy) == 30 and sum(bool(question.memories) for question, _ in greedy) == 25
+    greedy = [(question, future.result()) for question, temperature, future in asked if not temperature]
+    assert len(greedy) == 30 and all(answer.state for _, answer in greedy)
     histories = [question.trajectory.turns[:-1] for question, _ in greedy]
     assert all(trajectory.turns[:-1] in histories for trajectory in played)
-    fresh = LocalWorldModel(base_run)
+    fresh = PromptedModel(open_generator(base_run))
     for question, answer in greedy:
         query = Query(question.trajectory, len(question.trajectory.turns) - 1)
         ((_, expected),) = fresh.predict([query], max_new_tokens=64)
         assert answer.raw == expected.raw
 
 
-def test_a_step_reads_only_its_new_tokens(simulator, corpus, tokens_read):
+def test_a_step_reads_only_its_new_tokens_even_if_the_cache_keeps_nothing(simulator, corpus, tokens_read, monkeypatch):
+    monkeypatch.setattr(simulator.predictor.generator, "cache", PrefixCache(0))
     episode = simulator.episode()
     for trajectory in islice(read_trajectories(corpus), 4):
         for turn in trajectory.turns:
@@ -98,26 +99,26 @@ def test_concurrent_episodes_share_passes(simulator, tokens_read):
 
 
 def test_a_cancelled_request_frees_its_row_and_a_failed_pass_reaches_the_caller(simulator):
-    predictor, started, release = simulator.predictor, threading.Event(), threading.Event()
+    generator, started, release = simulator.predictor.generator, threading.Event(), threading.Event()
     seen = []
 
-    def hold(tokens):
-        seen.extend(tokens)
+    def hold(delta):
+        seen.append(delta)
         started.set()
         release.wait()
 
-    future = predictor.scheduler.submit(Request([5, 6], 10_000, 50.0), hold)
+    future = generator.submit(GenerationRequest((), 10_000, 50.0, tokens=[5, 6]), hold)
     started.wait()
     assert future.cancel()
     release.set()
     with pytest.raises(IndexError):
-        predictor.scheduler.submit(Request([10**6], 1)).result()
-    assert len(predictor.scheduler.submit(Request([5], 1)).result().tokens) == 1
-    assert (len(seen), predictor.scheduler.active) == (1, 0)
+        generator.submit(GenerationRequest((), 1, tokens=[10**6])).result()
+    assert len(generator.submit(GenerationRequest((), 1, tokens=[5])).result().tokens) == 1
+    assert (len(seen), generator.active) == (1, 0)
 
 
 def test_logprobs_equal_the_full_pass(simulator):
-    episode, predictor = simulator.episode(), simulator.predictor
+    episode, predictor = simulator.episode(), simulator.predictor.generator
     episode.step("echo red > a.txt")
     turn = episode.predict("cat a.txt").model_copy(update={"observation": "red\n"})
     found = episode.logprobs(turn)
@@ -158,7 +159,7 @@ def test_an_unusable_answer_is_retried_and_then_raised(bad, reason):
     with pytest.raises(nextstate.SimulationFailed, match=f"3 tries.*{reason}"):
         episode.step("b")
     assert len(episode.turns) == 1
-    assert [question.temperature for question in model.questions] == [0, 0.7, 0.7] * 2
+    assert model.temperatures == [0, 0.7, 0.7] * 2
     assert len({question.seed for question in model.questions}) == 6
     assert simulator.counts == {"predicted": 1, "retried": 4, "failed": 1}
 

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from nextstate.data.prompting import Start
+from nextstate.endpoint.reply import ContextFull
+from nextstate.envs.real import SimulationFailed
 from nextstate.errors import UserError
-from nextstate.simulator.cached_predictor import CachedPredictor, CacheMiss
-from nextstate.simulator.chat import Answer
-from nextstate.simulator.episode import SimulationFailed
-from nextstate.simulator.predictor import ContextFull
+from nextstate.inference.stored import CacheMiss, CommittedAnswers
+from nextstate.inference.world_model import Answer
 from nextstate.simulator.simulator import Simulator
 from tests.chat_server import ChatServer
 from tests.scripted import Scripted
@@ -66,7 +66,7 @@ class Moody(Scripted):
 
 def test_a_cache_replays_starts_retries_forgetting_and_seeds(tmp_path):
     def play(load, seed=1, **options):
-        episode = Simulator(CachedPredictor(tmp_path, "m", load)).episode(seed=seed, temperature=0.5, **options)
+        episode = Simulator(CommittedAnswers(tmp_path, "m", load)).episode(seed=seed, temperature=0.5, **options)
         for action in "abc":
             episode.step(action)
         return episode.trajectory, episode.forgotten, episode.logprobs(episode.turns[0])
@@ -79,12 +79,12 @@ def test_a_cache_replays_starts_retries_forgetting_and_seeds(tmp_path):
         with pytest.raises(CacheMiss, match="turn 1, 'a'"):
             play(None, **change)
     with pytest.raises(CacheMiss):
-        CachedPredictor(tmp_path, "another model", None)
+        CommittedAnswers(tmp_path, "another model", None)
 
 
 def test_an_outage_is_not_cached_and_a_later_format_is_refused(tmp_path):
     answers = iter([Answer(None, error="HTTP 500"), "fine"])
-    episode = Simulator(CachedPredictor(tmp_path, "m", lambda: Scripted(lambda _: next(answers)))).episode("shop")
+    episode = Simulator(CommittedAnswers(tmp_path, "m", lambda: Scripted(lambda _: next(answers)))).episode("shop")
     with pytest.raises(SimulationFailed, match="HTTP 500"):
         episode.step("a")
     assert episode.predict("a").observation == episode.predict("a").observation == "fine"

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from nextstate.data.rendering import Renderer
 from nextstate.data.trajectory import Trajectory
 from nextstate.errors import UserError
+from nextstate.inference.generator import GenerationRequest
 from nextstate.scoring.judge import Case
 from nextstate.stages.order import places, take
 from nextstate.stages.settings import GspoSettings
@@ -54,6 +55,11 @@ class Prompts:
                     tokens = self.renderer.prompt(history, turn, self.reasoning)
                     prompts.append(Prompt(trajectory, turn, tokens, chance.getrandbits(62)))
         return prompts, position
+
+    def request(self, prompt: Prompt, member: int) -> GenerationRequest:
+        """The request for one member of a prompt's group."""
+        sampling = self.settings.max_new_tokens, self.settings.temperature, self.settings.top_p
+        return GenerationRequest((), *sampling, seed=prompt.seed + member, tokens=prompt.tokens)
 
     def case(self, prompt: Prompt, completion: Sequence[int]) -> Case:
         return Case(prompt.trajectory, prompt.turn, self.renderer.read(completion, self.reasoning).observation)

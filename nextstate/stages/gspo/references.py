@@ -4,17 +4,17 @@ The prompts are known in advance, so they are all answered before the first upda
 """
 
 import json
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from nextstate.atomic import write_json
-from nextstate.engine.engine import Engine
 from nextstate.engine.loop import resumable
+from nextstate.engine.world import Ranks
 from nextstate.errors import UserError
-from nextstate.model.sampler import Request
+from nextstate.inference.generator import Generator
 from nextstate.stages.gspo.prompts import Prompt, Prompts
-from nextstate.stages.gspo.rollouts import Rollouts
 
 VERSION = 1
 
@@ -26,38 +26,33 @@ class References:
     def of(self, step: int) -> list[str | None]:
         return self._read(step)["predictions"]
 
-    def complete(self, engine: Engine, rollouts: Rollouts) -> None:
-        """Answer what is not yet on disk. The engine still has the weights that the stage starts from."""
-        world, steps = engine.world, self._prompts.settings.steps
+    def complete(self, world: Ranks, policy: Callable[[], Generator]) -> None:
+        """Answer what is not yet on disk. `policy` gives a generator with the weights that the stage starts from."""
+        steps = self._prompts.settings.steps
         done = world.once(lambda: len(list(self._folder.glob("step-*.json"))))
         if done >= steps:
             return
         position = world.once(lambda: self._read(done)["position"] if done else 0)
-        rollouts.follow(engine)
+        generator = policy()
         work = "gspo: the first checkpoint's answers"
         with world.progress(work, steps, done) as advance, resumable(world, work) as stop_if_warned:
             for step in range(done + 1, steps + 1):
                 prompts, position = self._prompts.draw(step, position)
-                answers = world.share(prompts, partial(self._answer, engine, rollouts))
+                answers = world.share(prompts, partial(self._answer, generator))
                 stored = {"version": VERSION, "position": position, "predictions": answers}
                 world.once(partial(write_json, self._file(step), stored))
                 advance()
                 stop_if_warned()
 
-    def _answer(self, engine: Engine, rollouts: Rollouts, prompts: list[Prompt]) -> list[str | None]:
-        settings = self._prompts.settings
-        requests = [
-            Request(prompt.tokens, settings.max_new_tokens, settings.temperature, settings.top_p, prompt.seed - 1)
-            for prompt in prompts
-        ]
+    def _answer(self, generator: Generator, prompts: list[Prompt]) -> list[str | None]:
         answers: list[str | None] = [None] * len(prompts)
-        for sampled in rollouts.sample(engine, requests):
+        for index, sampled in generator.generate(self._prompts.request(prompt, -1) for prompt in prompts):
             if sampled.error:
                 raise UserError(
                     f"the rollout server refused a reference answer ({sampled.error}). "
                     "Raise its context length, or lower gspo.max_prompt_tokens"
                 )
-            answers[sampled.index] = self._prompts.case(prompts[sampled.index], sampled.tokens).prediction
+            answers[index] = self._prompts.case(prompts[index], sampled.tokens).prediction
         return answers
 
     def _file(self, step: int) -> Path:

@@ -4,7 +4,7 @@ import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from nextstate.engine.engine import Engine
 from nextstate.engine.stage import Stage, Stalled, Update
 from nextstate.engine.world import Ranks
 from nextstate.errors import UserError
-from nextstate.model.sampler import Request
+from nextstate.inference.generator import Generation, Generator
 from nextstate.progress import notice
 from nextstate.scoring.reward import Rewarded, Rewards
 from nextstate.scoring.rubric import DIMENSIONS
@@ -25,7 +25,7 @@ from nextstate.scoring.settings import JudgeSettings
 from nextstate.stages.gspo.objective import GspoUpdate, Rollout, advantages
 from nextstate.stages.gspo.prompts import Prompt, Prompts
 from nextstate.stages.gspo.references import References
-from nextstate.stages.gspo.rollouts import OwnRollouts, Rollouts, Sampled
+from nextstate.stages.sampling import EngineGenerator, send_weights
 
 _LARGE_GAP = 0.1
 """In nats a token. Rounding in bf16 stays well below it."""
@@ -33,7 +33,7 @@ _LARGE_GAP = 0.1
 
 @dataclass(frozen=True)
 class _Judged:
-    sampled: Sampled
+    sampled: Generation
     tagged: bool
     reward: Rewarded
 
@@ -48,19 +48,25 @@ class Gspo(Stage):
         threads = ThreadPoolExecutor(judge.share(world.size), "reward")
         self._open.callback(threads.shutdown, wait=False, cancel_futures=True)
         self.rewards = Rewards(settings.reward, settings.rule_weight, self.judge, threads)
-        self.rollouts: Rollouts = OwnRollouts(stop_tokens)
+        self.servers, self._weights = None, folder / "served"
         if settings.server.urls:
-            from nextstate.stages.gspo.served import ServedRollouts  # the SDK is slow to import
+            from nextstate.endpoint.client import Endpoint  # the SDK is slow to import
+            from nextstate.inference.rollout_servers import RolloutServers
 
-            served = ServedRollouts(settings.server, stop_tokens, folder / "served", world)
-            self.rollouts = self._open.enter_context(closing(served))
+            limits = settings.server.limits(world.size)
+            endpoints = [Endpoint(url, "", "rollout server", **limits) for url in settings.server.urls]
+            if world.first:
+                self._open.callback(shutil.rmtree, self._weights, ignore_errors=True)
+            self.servers = self._open.enter_context(
+                RolloutServers(settings.server.kind, endpoints, stop_tokens, world.rank)
+            )
         self.references = None
         if settings.reward == "reference":
             self.references = References(folder / f"references-{fingerprint}", prompts)
 
     def begin(self, engine: Engine) -> None:
         if self.references:
-            self.references.complete(engine, self.rollouts)
+            self.references.complete(self.world, partial(self._policy, engine))
 
     def saved(self) -> None:
         """Verdicts are kept for the steps that a restart would repeat. Over a whole run they would be millions."""
@@ -103,8 +109,8 @@ class Gspo(Stage):
         """Each prompt's group, on every rank. Whatever stops one rank is raised on all."""
         known = self.references
         references = self.world.once(lambda: known.of(step)) if known else [None] * len(prompts)
-        self.rollouts.follow(engine)
-        groups = self.world.share(list(zip(prompts, references, strict=True)), partial(self._roll_out, engine))
+        policy = self._policy(engine)
+        groups = self.world.share(list(zip(prompts, references, strict=True)), partial(self._roll_out, policy))
         everyone = [each for group in groups for each in group]
         refusals = [each.sampled.error for each in everyone if each.sampled.error]
         if len(refusals) == len(everyone):
@@ -125,26 +131,29 @@ class Gspo(Stage):
             self._warn("failed", f"a judgement failed ({reason}). It earns 0, and is counted in judge_failures")
         return [[each for each in group if not each.sampled.error] for group in groups]
 
-    def _roll_out(self, engine: Engine, work: list[tuple[Prompt, str | None]]) -> list[list[_Judged]]:
-        settings, size = self.settings, self.settings.group_size
-        requests = [
-            Request(prompt.tokens, settings.max_new_tokens, settings.temperature, settings.top_p, prompt.seed + member)
-            for prompt, _ in work
-            for member in range(size)
-        ]
+    def _policy(self, engine: Engine) -> Generator:
+        """A generator with the engine's present weights."""
+        if not self.servers:
+            return EngineGenerator(engine, self.prompts.renderer, self.prompts.reasoning)
+        send_weights(engine, self.servers, self._weights)
+        return self.servers
+
+    def _roll_out(self, policy: Generator, work: list[tuple[Prompt, str | None]]) -> list[list[_Judged]]:
+        size = self.settings.group_size
+        requests = [self.prompts.request(prompt, member) for prompt, _ in work for member in range(size)]
         pending = {}
-        for sampled in self.rollouts.sample(engine, requests):
-            prompt, reference = work[sampled.index // size]
+        for index, sampled in policy.generate(requests):
+            prompt, reference = work[index // size]
             case = self.prompts.case(prompt, sampled.tokens)
-            pending[sampled.index] = sampled, case.prediction is not None, self.rewards.start(case, reference)
+            pending[index] = sampled, case.prediction is not None, self.rewards.start(case, reference)
         judged = [_Judged(sampled, tagged, wait()) for _, (sampled, tagged, wait) in sorted(pending.items())]
         return [judged[start : start + size] for start in range(0, len(judged), size)]
 
     def _gap(self, minibatches: list[list[list[Rollout]]], engine: Engine) -> dict[str, float]:
         """How far a server's log-probs are from the trainer's, which shows both rounding and stale weights."""
-        temperature = self.rollouts.logprob_temperature(self.settings.temperature)
-        if temperature is None:
+        if not self.servers:
             return {}
+        temperature = self.settings.temperature if self.servers.scales_logprobs else 1.0
         gaps = []
         for minibatch in minibatches:
             rollouts = [rollout for group in minibatch for rollout in group]

@@ -9,7 +9,7 @@ import random
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 from nextstate.data.markup import END_THINK, OBSERVATION
@@ -22,14 +22,15 @@ from nextstate.engine.engine import Engine
 from nextstate.engine.loop import resumable
 from nextstate.engine.world import Ranks
 from nextstate.hashing import digest
+from nextstate.inference.generator import Generator
+from nextstate.inference.opening import open_generator
+from nextstate.inference.world_model import Answer, PromptedModel, Query
 from nextstate.progress import Advance
 from nextstate.scoring.judge import Case, Judge
 from nextstate.scoring.rubric import Marks, overall
 from nextstate.scoring.settings import JudgeSettings
-from nextstate.simulator.chat import Answer
-from nextstate.simulator.local import LocalWorldModel, answer_queries
-from nextstate.simulator.world_model import Query
 from nextstate.stages.order import places
+from nextstate.stages.sampling import EngineGenerator
 from nextstate.stages.settings import SftSettings
 from nextstate.stages.sft.lessons import JUDGE_FAILED, TEACHER_FAILED, Best, Lesson, LessonFiles
 
@@ -86,28 +87,17 @@ class Teaching:
 
     def _teacher(self, stack: ExitStack, usage: dict[str, Usage], student: tuple[Engine, Renderer] | None) -> _Ask:
         settings, reasoning = self.settings, self.sft.reasoning
-        sampling = settings.temperature, settings.max_new_tokens
         if student:
-            engine, renderer = student
-
-            def ask_itself(queries: Sequence[Query]) -> Iterator[tuple[int, Answer]]:
-                with engine.sampling():
-                    yield from answer_queries(
-                        engine.model, renderer, reasoning, queries, *sampling, engine.world.anyone
-                    )
-
-            return ask_itself
-        if not settings.url:
-            load = cache(lambda: LocalWorldModel(settings.model))
-            return lambda queries: load().predict(queries, *sampling)
-        from nextstate.endpoint.client import Endpoint  # the SDK is slow to import
-        from nextstate.simulator.remote import RemoteWorldModel
-
-        limits = settings.limits()
-        endpoint = Endpoint(settings.url, settings.model, "teacher", **limits, cache=self.files.cache, may_move=True)
-        usage["teacher"] = stack.enter_context(endpoint).usage
-        remote = RemoteWorldModel(endpoint, settings.template or (TEACHER if reasoning else "full"))
-        return lambda queries: remote.predict(queries, *sampling)
+            generator: Generator = EngineGenerator(*student, reasoning)
+        else:
+            template = settings.template or (TEACHER if reasoning else "full")
+            source = (settings.url, settings.model, template) if settings.url else (settings.model,)
+            connection = {"role": "teacher", "cache": self.files.cache, "may_move": True, **settings.limits()}
+            generator = stack.enter_context(open_generator(*source, **connection))
+        if generator.usage:
+            usage["teacher"] = generator.usage
+        model = PromptedModel(generator)
+        return lambda queries: model.predict(queries, settings.temperature, settings.max_new_tokens)
 
     def _lessons(self, ask: _Ask, judge: Judge, advance: Advance, chosen: list[int]) -> list[Lesson]:
         """One for each of these places in the pool. An answer goes to the judge while later ones are being written."""

@@ -9,12 +9,11 @@ from concurrent.futures import Future
 from random import Random
 
 from nextstate.data.actions import ActionError
-from nextstate.data.prompting import Start
 from nextstate.data.trajectory import Turn
 from nextstate.envs.calls import parse_tool
 from nextstate.envs.search.tools import TOOLS, DictMemory, Hit, SearchTools, WebSearch
-from nextstate.simulator.chat import Answer
-from nextstate.simulator.predictor import Answered, Question
+from nextstate.inference.futures import resolved
+from nextstate.inference.world_model import Answer, Query, WorldModel
 from nextstate.synthesis.worlds.database import Entry
 from nextstate.synthesis.writer import prompt
 
@@ -77,25 +76,17 @@ def _hit(entry: Entry, words: set[str]) -> Hit:
     return Hit(entry.url, f"{entry.name} ({entry.table.label})", f"{entry.introduction} ... {nearest} ...")
 
 
-class ByRule:
-    """The predictor of a world that has no model: its observations are the pages themselves."""
+class ByRule(WorldModel):
+    """Simulates a world without a model: its observations are the pages themselves."""
 
     name = "rule"
 
     def __init__(self, web: Web):
-        self._web, self.starts = web, dict[str, Start]()
+        self._web = web
 
-    def submit(self, question: Question) -> Future[Answered]:
-        tools, (*earlier, now) = SearchTools(self._web), question.trajectory.turns
-        for turn in earlier:
+    def submit(self, query: Query, temperature: float = 0.0, max_new_tokens: int | None = None) -> Future[Answer]:
+        tools, turns = SearchTools(self._web), query.trajectory.turns
+        for turn in turns[: query.turn]:
             if isinstance(_call(turn.action), DictMemory):
                 tools.step(turn.action)
-        answered: Future[Answered] = Future()
-        answered.set_result(Answered(Answer(tools.step(now.action))))
-        return answered
-
-    def logprobs(self, question: Question, reasoning: str) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
+        return resolved(Answer(tools.step(turns[query.turn].action)))

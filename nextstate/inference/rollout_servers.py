@@ -1,39 +1,49 @@
 """vLLM and SGLang as samplers: token ids in, token ids and log-probs out, and new weights from disk.
 
-Text would not do. Tokenising a completion again need not give the tokens that were drawn, and only those have a ratio.
+GSPO needs the tokens that were drawn, and tokenising a completion's text again may give others.
 """
 
 import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from nextstate.endpoint.client import Endpoint
 from nextstate.endpoint.reply import EndpointDown, RequestFailed
+from nextstate.endpoint.settings import SEEDS
+from nextstate.inference.generator import Generation, GenerationRequest, Generator, OnDelta
 
 # A server takes its defaults from the model's generation_config.json, and any of these would bend the distribution.
 _PLAIN = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 
 
-@dataclass(frozen=True)
-class Draw:
-    prompt: Sequence[int]
-    max_new_tokens: int
-    temperature: float
-    top_p: float
-    seed: int
-    stop_tokens: Sequence[int]
+class RolloutServers(Generator):
+    """A generator for prompts of tokens. Requests with the same prompt go to the same server, to share its prefix."""
 
+    name = "the rollout servers"
 
-@dataclass(frozen=True)
-class Drawn:
-    tokens: list[int]
-    """With the stop token."""
-    logprobs: list[float]
+    def __init__(self, kind: str, endpoints: Sequence[Endpoint], stop_tokens: Collection[int], first: int = 0):
+        """The servers take turns, starting with number `first`."""
+        self._servers = [SERVERS[kind](endpoint, stop_tokens) for endpoint in endpoints]
+        self.scales_logprobs = SERVERS[kind].scales_logprobs
+        self._turn = first - 1
+        self._prompt: Sequence[int] = ()
+
+    def submit(self, request: GenerationRequest, on_delta: OnDelta | None = None) -> Future[Generation]:
+        self._turn, self._prompt = self._turn + (request.tokens != self._prompt), request.tokens
+        return self._servers[self._turn % len(self._servers)].sample(request)
+
+    def load(self, folder: Path) -> None:
+        """Have every server load the weights in a Hugging Face folder, and forget its cached prefixes."""
+        for loading in [server.load(folder) for server in self._servers]:
+            loading.result()
+
+    def close(self) -> None:
+        for server in self._servers:
+            server.endpoint.close()
 
 
 class TokenServer(ABC):
@@ -41,32 +51,31 @@ class TokenServer(ABC):
     """Whether its log-probs are those after the temperature."""
     _advice: str
 
-    def __init__(self, endpoint: Endpoint):
-        self.endpoint = endpoint
+    def __init__(self, endpoint: Endpoint, stop_tokens: Collection[int]):
+        self.endpoint, self._stop_tokens = endpoint, sorted(stop_tokens)
 
-    def sample(self, draw: Draw) -> Future[Drawn]:
+    def sample(self, request: GenerationRequest) -> Future[Generation]:
         """The future raises `RequestFailed` if this request was refused, and `EndpointDown` if any would be."""
-        return self.endpoint.schedule(self._sample(draw))
+        return self.endpoint.schedule(self._sample(request))
 
     def load(self, folder: Path) -> Future[None]:
-        """Take the weights in a Hugging Face folder that the server can read too, and forget every cached prefix."""
         return self.endpoint.schedule(self._load(str(folder.resolve())))
 
-    async def _sample(self, draw: Draw) -> Drawn:
-        shared = {"temperature": draw.temperature, "top_p": draw.top_p, "stop_token_ids": list(draw.stop_tokens)}
-        body = await self.endpoint.call(*self._request(draw, _PLAIN | shared), self._advice)
+    async def _sample(self, request: GenerationRequest) -> Generation:
+        shared = {"temperature": request.temperature, "top_p": request.top_p, "stop_token_ids": self._stop_tokens}
+        body = await self.endpoint.call(*self._request(request, _PLAIN | shared), self._advice)
         try:
             ending, tokens, logprobs = self._read(json.loads(body))
-            drawn = Drawn([int(token) for token in tokens], [float(each) for each in logprobs])
+            tokens, logprobs = [int(token) for token in tokens], [float(each) for each in logprobs]
         except (ValueError, LookupError, TypeError, AttributeError):
             raise EndpointDown(
                 f"the rollout server at {self.endpoint.url} sent no token ids with log-probs. {self._advice}"
             ) from None
         if ending not in ("stop", "length"):
             raise RequestFailed(f"the server ended it with {ending!r:.40}")
-        if not drawn.tokens or len(drawn.tokens) != len(drawn.logprobs) or not all(map(math.isfinite, drawn.logprobs)):
+        if not tokens or len(tokens) != len(logprobs) or not all(map(math.isfinite, logprobs)):
             raise RequestFailed("the reply lacks a finite log-prob for each token")
-        return drawn
+        return Generation(tokens=tokens, logprobs=logprobs, finish_reason=ending)
 
     async def _load(self, folder: str) -> None:
         try:
@@ -79,7 +88,7 @@ class TokenServer(ABC):
             ) from None
 
     @abstractmethod
-    def _request(self, draw: Draw, sampling: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    def _request(self, request: GenerationRequest, sampling: dict[str, Any]) -> tuple[str, dict[str, Any]]:
         """The route and the body."""
 
     @abstractmethod
@@ -94,8 +103,8 @@ class Vllm(TokenServer):
     scales_logprobs = False
     _advice = "Check that it is vLLM, started with VLLM_SERVER_DEV_MODE=1, or set gspo.server.kind"
 
-    def _request(self, draw: Draw, sampling: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-        own = {"prompt": list(draw.prompt), "max_tokens": draw.max_new_tokens, "seed": draw.seed}
+    def _request(self, request: GenerationRequest, sampling: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+        own = {"prompt": list(request.tokens), "max_tokens": request.max_new_tokens, "seed": request.seed % SEEDS}
         return "/v1/completions", {**own, **sampling, "logprobs": 0, "return_token_ids": True}
 
     def _read(self, reply: Any) -> tuple[str, list[int], list[float]]:
@@ -111,9 +120,9 @@ class Sglang(TokenServer):
     scales_logprobs = True
     _advice = "Check that it is SGLang, or set gspo.server.kind"
 
-    def _request(self, draw: Draw, sampling: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-        sampling = {**sampling, "max_new_tokens": draw.max_new_tokens, "sampling_seed": draw.seed}
-        return "/generate", {"input_ids": list(draw.prompt), "sampling_params": sampling, "return_logprob": True}
+    def _request(self, request: GenerationRequest, sampling: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+        sampling = {**sampling, "max_new_tokens": request.max_new_tokens, "sampling_seed": request.seed % SEEDS}
+        return "/generate", {"input_ids": list(request.tokens), "sampling_params": sampling, "return_logprob": True}
 
     def _read(self, reply: Any) -> tuple[str, list[int], list[float]]:
         # Each row is a log-prob, a token id and, if asked for, its text. A request that was aborted may have none.

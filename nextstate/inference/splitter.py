@@ -1,9 +1,9 @@
-"""A reply's text, as it arrives, parted into reasoning and content. Where the pieces are cut changes nothing."""
+"""Splits a streamed reply into reasoning and content. The result does not depend on where the pieces are cut."""
 
 from collections.abc import Sequence
 
 from nextstate.data.markup import END_THINK, THINK
-from nextstate.serving.completion import Delta
+from nextstate.inference.generator import Delta
 
 
 class Splitter:

@@ -1,0 +1,1 @@
+"""Asking a model: generators complete prompts, and world models predict observations."""

@@ -1,0 +1,121 @@
+"""The world model: a trajectory up to an action in, the predicted observation out."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from types import MappingProxyType
+
+from nextstate.data.markup import Prediction
+from nextstate.data.messages import Message, Messages
+from nextstate.data.prompting import Start
+from nextstate.data.system_prompt import Template
+from nextstate.data.trajectory import Trajectory
+from nextstate.endpoint.reply import ContextFull, RequestFailed
+from nextstate.inference.futures import resolved, then
+from nextstate.inference.generator import Generation, GenerationRequest, Generator
+
+
+@dataclass(frozen=True)
+class Query:
+    """Asks for the observation of one turn, given the turns before it."""
+
+    trajectory: Trajectory
+    turn: int
+    seed: int = 0
+    """Decides the sample. The same query gives the same prediction whatever is batched with it."""
+
+
+@dataclass(frozen=True)
+class Answer(Prediction):
+    """A prediction, and how it ended."""
+
+    truncated: bool | None = None
+    """The token limit ended it. None if the model does not say."""
+    error: str = ""
+    """Why the server gave no answer at all."""
+    state: object = field(default=None, compare=False, repr=False)
+    """From `submit`: while you hold it, the next turn of this trajectory reads only its new tokens."""
+
+    def stored(self) -> "Answer":
+        return replace(self, state=None)
+
+
+class WorldModel:
+    """Implement `submit` or `predict`, or both. Each is defined here by the other."""
+
+    name: str
+    starts: Mapping[str, Start] = MappingProxyType({})
+    """How the training episodes of each domain began, if that is known."""
+
+    def submit(self, query: Query, temperature: float = 0.0, max_new_tokens: int | None = None) -> Future[Answer]:
+        """Start one prediction, from any thread. This call or the future may raise `ContextFull`."""
+        return resolved(next(self.predict([query], temperature, max_new_tokens))[1])
+
+    def predict(
+        self, queries: Sequence[Query], temperature: float = 0.0, max_new_tokens: int | None = None
+    ) -> Iterator[tuple[int, Answer]]:
+        """Yield each query's index with its answer, as they finish. Keep a trajectory's queries together."""
+        for index, query in enumerate(queries):
+            yield index, self.submit(query, temperature, max_new_tokens).result()
+
+    def logprobs(self, query: Query, reasoning: str) -> list[float] | None:
+        """Of each token of the turn's own observation, after `reasoning`. None if the model does not tell."""
+        return None
+
+    def close(self) -> None:
+        """Release the model."""
+
+
+class PromptedModel(WorldModel):
+    """Renders a trajectory as chat messages, has a generator complete them, and reads the tagged observation."""
+
+    def __init__(self, generator: Generator, template: Template | None = None):
+        """`template` replaces the system prompt that the model was trained with."""
+        self.generator, self.name, self.starts = generator, generator.name, generator.prompting.starts
+        template = template or generator.prompting.template
+        self.messages = Messages(template, generator.markup, generator.canonical_actions)
+
+    def submit(self, query: Query, temperature: float = 0.0, max_new_tokens: int | None = None) -> Future[Answer]:
+        def read(done: Future[Generation]) -> Answer:
+            try:
+                return replace(self.read(done.result()), state=done.result().state)
+            except ContextFull:
+                raise
+            except RequestFailed as error:
+                return self.read(Generation(error=str(error)))
+
+        (prompt,) = self.prompts([query])
+        request = GenerationRequest(prompt, max_new_tokens, temperature, seed=query.seed)
+        return then(self.generator.submit(request), read)
+
+    def predict(
+        self, queries: Sequence[Query], temperature: float = 0.0, max_new_tokens: int | None = None
+    ) -> Iterator[tuple[int, Answer]]:
+        requests = (
+            GenerationRequest(prompt, max_new_tokens, temperature, seed=query.seed)
+            for query, prompt in zip(queries, self.prompts(queries), strict=True)
+        )
+        for index, generation in self.generator.generate(requests):
+            yield index, self.read(generation)
+
+    def logprobs(self, query: Query, reasoning: str) -> list[float] | None:
+        (prompt,) = self.prompts([query])
+        return self.generator.logprobs(prompt, query.trajectory.turns[query.turn].observation, reasoning)
+
+    def close(self) -> None:
+        self.generator.close()
+
+    def prompts(self, queries: Sequence[Query]) -> Iterator[list[Message]]:
+        """The messages of each query. A trajectory is rendered once for all its turns."""
+        for _, group in groupby(queries, key=lambda query: id(query.trajectory)):
+            together = list(group)
+            whole = self.messages.prompt(together[0].trajectory, max(query.turn for query in together))
+            yield from (whole[: 2 * query.turn + 2] for query in together)
+
+    def read(self, generation: Generation) -> Answer:
+        """An answer that was cut off has no observation."""
+        found = self.messages.markup.extract(generation.text, generation.thinking)
+        observation = None if generation.truncated else found.observation
+        reasoning = generation.reasoning or ("" if generation.truncated else found.reasoning)
+        return Answer(observation, reasoning, generation.text, generation.truncated, generation.error)
