@@ -1,4 +1,4 @@
-"""An LLM as the policy. Its replies are plain text with a fenced action, so any chat server will do."""
+"""An LLM as the policy. It replies in plain text with a fenced action, so the server needs no tool calling."""
 
 import re
 import threading
@@ -10,7 +10,7 @@ from nextstate.endpoint.reply import RequestFailed
 from nextstate.endpoint.settings import SEEDS
 from nextstate.envs.briefing import NO_OUTPUT, prompt
 from nextstate.envs.environment import Environment, Opening
-from nextstate.envs.policy import Ending, Move, Moves, phrase
+from nextstate.envs.policy import Move, Moves, Outcome, phrase
 from nextstate.envs.real import EnvironmentFailed
 from nextstate.progress import notice
 
@@ -24,7 +24,7 @@ class Agent:
         self._endpoint, self._environment, self._turns = endpoint, environment, turns
         self._lock = threading.Lock()
         self.unusable = 0
-        """Replies with neither an action nor DONE."""
+        """The number of replies with neither an action nor DONE."""
 
     def act(self, task: str, opening: Opening, random: Random) -> Moves:
         """Pursue `task`, or one that the model invents if it is empty."""
@@ -54,7 +54,7 @@ class Agent:
                 raise EnvironmentFailed(f"the agent's request failed: {error}") from None
             # Usually the context is full. The turns so far are worth keeping.
             notice(f"an episode ends after {moves} turns, as the agent's request failed: {error}")
-        return Ending(task, report)
+        return Outcome(task, report)
 
     def _ask(self, messages: list[dict[str, str]], random: Random) -> str:
         reply = self._endpoint.ask(messages, seed=random.randrange(SEEDS))

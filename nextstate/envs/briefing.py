@@ -1,4 +1,4 @@
-"""What an agent is told. It never holds a simulation instruction or hidden state."""
+"""The prompts that an agent is given. They never include a simulation instruction or hidden state."""
 
 import jinja2
 
@@ -18,7 +18,7 @@ def prompt(name: str, **values: object) -> str:
 
 
 def opening_for_agent(trajectory: Trajectory) -> Opening:
-    """The given turns are part of its initial state."""
+    """Return the opening that an agent sees. Turns tagged `given` become part of its initial state."""
     given = [turn for turn in trajectory.turns if GIVEN in turn.tags]
     state = prompt("given", state=trajectory.initial_state, turns=given) if given else trajectory.initial_state
     return Opening(state, trajectory.action_space, tools=trajectory.tools, meta=trajectory.meta)

@@ -1,4 +1,4 @@
-"""The one interface of real environments and of the simulator."""
+"""The interface that real environments and the simulator share."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -34,7 +34,7 @@ class Environment(ABC):
         """Release every process and file. Closing twice is harmless."""
 
     def expand(self, text: str) -> str:
-        """The action meant by what an agent or a user wrote, where the domain has a short form."""
+        """Expand a short form, such as a bare command in a terminal, to the full action."""
         return text
 
     def __enter__(self) -> Self:

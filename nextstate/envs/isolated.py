@@ -1,18 +1,36 @@
-"""A real environment in a process of its own, so that a hang or a crash costs one episode and leaves nothing behind."""
+"""Run a real environment in its own process, so that a hang or a crash loses only one episode.
 
+`Isolated` starts this module as a keeper process, which forks the worker that runs the environment. The keeper adopts
+every orphan below it. When the worker or the recorder ends, for any reason, it kills them all and removes their
+temporary files.
+"""
+
+import ctypes
+import os
+import select
+import shutil
 import subprocess
 import sys
+import tempfile
 import threading
+import time
+import traceback
+from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from random import Random
 from typing import Any
 
+import psutil
+
 from nextstate.envs.environment import Opening
 from nextstate.envs.policy import Moves
 from nextstate.envs.real import EnvironmentFailed, RealEnvironment
+from nextstate.errors import UserError
 
 CALL_SECONDS = 180
+PR_SET_CHILD_SUBREAPER = 36
+GRACE_SECONDS = 3
 
 
 class Isolated(RealEnvironment):
@@ -50,9 +68,9 @@ class Isolated(RealEnvironment):
     def _start(self) -> None:
         ours, theirs = Pipe()
         with theirs:
-            # In a session of its own, Ctrl-C reaches only the recorder, which then ends the workers in order.
+            # A new session keeps Ctrl-C from the keeper, so that the recorder can shut it down cleanly.
             keeper = subprocess.Popen(
-                [sys.executable, "-P", "-m", "nextstate.envs.worker", str(theirs.fileno())],
+                [sys.executable, "-P", "-m", "nextstate.envs.isolated", str(theirs.fileno())],
                 stdin=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
@@ -88,3 +106,62 @@ class Isolated(RealEnvironment):
     def close(self) -> None:
         self._closed = True
         self._stop()
+
+
+def _serve(connection: Connection) -> None:
+    """In the worker: call the environment's methods as the recorder asks, and send back the results."""
+    sys.path[:] = connection.recv()
+    kind, options = connection.recv()
+    environment = None
+    with suppress(EOFError, ConnectionError):
+        while True:
+            method, arguments = connection.recv()
+            try:
+                environment = environment or kind(**options)
+                reply = (getattr(environment, method)(*arguments), environment.failed)
+            except (UserError, EnvironmentFailed) as error:
+                connection.send(type(error)(str(error)))
+            except Exception as error:
+                place = traceback.extract_tb(error.__traceback__)[-1]
+                connection.send(EnvironmentFailed(f"{type(error).__name__}: {error} ({place.filename}:{place.lineno})"))
+            else:
+                connection.send(reply)
+    if environment:
+        environment.close()
+
+
+def _keep(worker: int) -> None:
+    """Return when the worker has ended, or shortly after the recorder has closed our standard input."""
+    deadline = float("inf")
+    while time.monotonic() < deadline:
+        # Adopted orphans are collected here too, or each episode would leave a zombie.
+        while ended := os.waitpid(-1, os.WNOHANG)[0]:
+            if ended == worker:
+                return
+        if deadline < float("inf"):
+            time.sleep(0.02)
+        elif select.select([sys.stdin], [], [], 0.2)[0]:
+            deadline = time.monotonic() + GRACE_SECONDS
+
+
+def _main() -> None:
+    connection = Connection(int(sys.argv[1]))
+    os.set_inheritable(connection.fileno(), False)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    scratch = os.environ["TMPDIR"] = tempfile.tempdir = tempfile.mkdtemp(prefix="nextstate-")
+    if not (worker := os.fork()):
+        _serve(connection)
+        return
+    connection.close()
+    _keep(worker)
+    while descendants := psutil.Process().children(recursive=True):
+        for process in descendants:
+            with suppress(psutil.Error):
+                process.kill()
+        psutil.wait_procs(descendants, timeout=1)
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    _main()

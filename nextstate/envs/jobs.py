@@ -15,7 +15,7 @@ from nextstate.envs.environment import Environment, Opening
 from nextstate.envs.episode import recorded_moves
 from nextstate.envs.policy import Move, Moves, Policy, scripted, with_faults
 from nextstate.envs.real import RealEnvironment
-from nextstate.envs.recorder import Job
+from nextstate.envs.recorder import EpisodeJob
 from nextstate.errors import UserError
 from nextstate.hashing import hex_digest
 
@@ -23,24 +23,28 @@ EPISODES_PER_SEED = 10_000_000
 
 
 def _prefix(environment: RealEnvironment, actor: object = None) -> str:
-    """Ids name the settings, so that a run resumes only its own episodes and adds to any others."""
+    """Return the prefix of episode ids. It hashes the settings, so a run resumes only episodes made with them."""
     options = environment.options.model_dump(mode="json", exclude_defaults=True)
     if not options and actor is None:
         return environment.domain
     return f"{environment.domain}-{hex_digest([options, actor], 8)}"
 
 
-def named_jobs(prefix: str, policies: Sequence[Policy], seed: int) -> list[Job]:
-    return [Job(f"{prefix}-{seed}-{n}", seed * EPISODES_PER_SEED + n, policy) for n, policy in enumerate(policies)]
+def named_jobs(prefix: str, policies: Sequence[Policy], seed: int) -> list[EpisodeJob]:
+    return [
+        EpisodeJob(f"{prefix}-{seed}-{n}", seed * EPISODES_PER_SEED + n, policy) for n, policy in enumerate(policies)
+    ]
 
 
 def numbered_jobs(
     environment: RealEnvironment, policies: Sequence[Policy], seed: int, actor: object = None
-) -> list[Job]:
+) -> list[EpisodeJob]:
     return named_jobs(_prefix(environment, actor), policies, seed)
 
 
 def explorer(environment: RealEnvironment) -> Policy:
+    """Return the environment's explorer as a policy, with faults injected."""
+
     def explore(opening: Opening, random: Random) -> Moves:
         # Faults draw from a generator of their own, so the explorer's moves are the same at any share of them.
         chance = Random(repr(random.getstate()))
@@ -49,16 +53,17 @@ def explorer(environment: RealEnvironment) -> Policy:
     return explore
 
 
-def explorer_jobs(environment: RealEnvironment, episodes: int, seed: int) -> list[Job]:
+def explorer_jobs(environment: RealEnvironment, episodes: int, seed: int) -> list[EpisodeJob]:
     return numbered_jobs(environment, [explorer(environment)] * episodes, seed)
 
 
 def following(moves: list[Move], task: str = "") -> Policy:
+    """Return a policy that makes these moves."""
     return lambda opening, random: scripted(moves, task)
 
 
 def read_actions(environment: Environment, path: Path) -> tuple[str, list[Policy], list[Trajectory]]:
-    """A file of trajectories, or of JSON lists of actions: its hash, its episodes and any trajectories."""
+    """Read a file of trajectories, or of JSON lists of actions. Returns its hash, policies and any trajectories."""
     try:
         with open_bytes(path) as file:
             unmarked = (line.removeprefix(codecs.BOM_UTF8) for line in file)
@@ -76,7 +81,7 @@ def read_actions(environment: Environment, path: Path) -> tuple[str, list[Policy
     return actor, [following(recorded_moves(each), each.task) for each in trajectories], trajectories
 
 
-def replay_jobs(environment: RealEnvironment, path: Path, seed: int) -> list[Job]:
+def replay_jobs(environment: RealEnvironment, path: Path, seed: int) -> list[EpisodeJob]:
     actor, policies, trajectories = read_actions(environment, path)
     if unknown := {move.fault for each in trajectories for move in recorded_moves(each)} - {"", *environment.faults}:
         raise UserError(f"{path} has faults that this environment cannot cause: {', '.join(sorted(unknown))}")

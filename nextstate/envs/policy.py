@@ -1,4 +1,4 @@
-"""Who acts: a policy yields moves, and is sent each move's observation."""
+"""Policies, which choose an episode's actions. A policy is a generator that yields moves and is sent observations."""
 
 from collections.abc import Callable, Container, Generator, Iterable
 from dataclasses import dataclass, replace
@@ -8,14 +8,14 @@ from random import Random
 from nextstate.envs.environment import Opening
 
 WORDS = files("nextstate.envs").joinpath("words.txt").read_text(encoding="utf-8").split()
-"""What explorers make names and contents from. The shipped terminal corpus depends on their order."""
+"""The words that explorers use for names and contents. The shipped terminal corpus depends on their order."""
 
 
 @dataclass(frozen=True)
 class Move:
     action: str
     stateful: bool | None = False
-    """The output, if there is any, depends on an earlier turn. None has the recorder find out, at a reset a turn."""
+    """Whether the output depends on an earlier turn. With None the recorder measures it, which costs a reset."""
     recalls: tuple[str, ...] = ()
     """Text entered in earlier turns. An output that shows any of it is stateful too."""
     prone_to: str = ""
@@ -23,17 +23,17 @@ class Move:
     fault: str = ""
     """The fault to cause while this action runs."""
     instruction: str = ""
-    """For a simulator, which cannot cause a fault but can be told of one."""
+    """The simulation instruction that describes the fault, for when the environment is a simulator."""
 
 
 @dataclass(frozen=True)
-class Ending:
+class Outcome:
     task: str = ""
     answer: str = ""
     """What the agent reported when it was done."""
 
 
-Moves = Generator[Move, str, Ending | str | None]
+Moves = Generator[Move, str, Outcome | str | None]
 """One episode's moves. The generator may return the task that it pursued, alone or with its answer."""
 Policy = Callable[[Opening, Random], Moves]
 
@@ -43,26 +43,26 @@ def phrase(random: Random, most: int = 3) -> str:
 
 
 def scripted(moves: Iterable[Move], task: str = "") -> Moves:
-    """Moves that ignore their observations."""
+    """Yield fixed moves, whatever their observations."""
     for move in moves:  # noqa: UP028 - `yield from` would pass the observations on, which a list cannot take
         yield move
     return task
 
 
-def drive(moves: Moves, step: Callable[[Move], str]) -> Ending:
+def drive(moves: Moves, step: Callable[[Move], str]) -> Outcome:
     """Carry out every move with `step`, which returns its observation."""
     try:
         move = next(moves)
         while True:
             move = moves.send(step(move))
     except StopIteration as end:
-        return end.value if isinstance(end.value, Ending) else Ending(end.value or "")
+        return end.value if isinstance(end.value, Outcome) else Outcome(end.value or "")
 
 
 def with_faults(moves: Moves, faults: Container[str], share: float, random: Random) -> Moves:
-    """Run a share of the vulnerable moves under their fault first.
+    """Run a share of the moves that are `prone_to` a fault under that fault first.
 
-    The move is then repeated without the fault, so what the explorer believes about the state stays true.
+    The move is then repeated without the fault, so the explorer's model of the state stays correct.
     """
     try:
         move = next(moves)

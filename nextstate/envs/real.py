@@ -1,4 +1,4 @@
-"""What the recorder can ask of a real environment beyond `reset` and `step`."""
+"""The base class of real environments: options, an explorer and faults, on top of `reset` and `step`."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ class SimulationFailed(EnvironmentFailed, UserError):
 
 class EnvironmentOptions(Settings):
     faults: float = Field(0.1, ge=0, le=1)
-    """The share of the explorer's vulnerable actions that first run into a real fault."""
+    """Of the explorer's actions that a fault can break, the share that are first run under a real one."""
     replays: int | None = Field(None, ge=0)
     """How often each episode is run again to see what varies. Default: once, or never if the environment is live."""
 
@@ -38,7 +38,7 @@ class RealEnvironment(Environment):
     faults: Mapping[str, str] = MappingProxyType({})
     """The faults that `set_fault` can cause, each with the simulation instruction that describes it."""
     live = ""
-    """What of the user's the actions really change, if anything. `reset` cannot undo that."""
+    """Names the user's own server, site or device, if actions change one. `reset` cannot undo those changes."""
     failed = False
     """Whether the last action failed. `step` sets it."""
 
@@ -51,14 +51,14 @@ class RealEnvironment(Environment):
 
     @abstractmethod
     def explore(self, opening: Opening, random: Random) -> Moves:
-        """The seeded explorer. It runs in another process than `step`, so it knows only what it is sent."""
+        """Yield the seeded explorer's moves. It runs in another process than `step`, so it sees only observations."""
 
     def set_fault(self, fault: str, active: bool) -> None:
         """Cause one of `faults` for real, or repair it."""
         raise NotImplementedError(f"{self.domain} cannot cause {fault}")
 
     def output(self, observation: str) -> str:
-        """An observation without the frame that every observation has."""
+        """Strip what every observation has, such as a terminal's echo and prompt."""
         return observation
 
 

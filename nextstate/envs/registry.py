@@ -14,7 +14,7 @@ ENVIRONMENTS = {
     "search": "nextstate.envs.search.environment:Search",
     "web": "nextstate.envs.web.environment:Browser",
     "os": "nextstate.envs.desktop.environment:Desktop",
-    "android": "nextstate.envs.android.environment:Android",
+    "android": "nextstate.envs.android:Android",
 }
 _OUTLINES = {"terminal": "nextstate.envs.terminal.environment:TerminalOutline"}
 
@@ -29,7 +29,7 @@ def make_environment(domain: str, **options: Any) -> RealEnvironment:
 
 
 def make_outline(domain: str, **options: Any) -> RealEnvironment:
-    """The real environment, or a lighter one where only its opening and its explorer are wanted."""
+    """Make an environment that will only be reset and explored. Some domains have a lighter class for that."""
     return _make(_table() | _OUTLINES, domain, options)
 
 

@@ -1,8 +1,13 @@
-"""The bubblewrap sandbox: no network, a read-only system, nothing of the user's, and limits on what runs in it."""
+"""The bubblewrap sandbox, and the checks for the system programs that environments run.
+
+A sandbox has no network, a read-only system, none of the user's files or variables, and limits on its resources.
+"""
 
 import json
 import os
+import re
 import select
+import shutil
 import stat
 import subprocess
 import tempfile
@@ -17,10 +22,11 @@ from typing import Any
 
 import psutil
 
-from nextstate.envs.programs import SYSTEM_PATH, require
 from nextstate.envs.real import EnvironmentFailed
 from nextstate.errors import UserError
 
+SYSTEM_PATH = "/usr/bin:/bin:/usr/local/bin"
+SYSTEM_PYTHON = "/usr/bin/python3"
 HOME = "/home/user"
 MAX_PROCESSES = 256
 MAX_MEMORY = 4 << 30
@@ -42,6 +48,42 @@ _FILES = {
 }
 _SYSTEM = ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/etc/alternatives", "/etc/ld.so.cache"]
 _AS_NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
+
+
+def require(packages: dict[str, str], path: str | None = SYSTEM_PATH) -> None:
+    """Check for programs, given with their Debian packages. A `path` of None searches the user's own."""
+    if missing := {program: package for program, package in packages.items() if not shutil.which(program, path=path)}:
+        install = " ".join(dict.fromkeys(missing.values()))
+        raise UserError(f"cannot find {', '.join(missing)}. On Debian or Ubuntu, run: sudo apt-get install {install}")
+
+
+@cache
+def require_module(module: str, package: str) -> str:
+    """Check for a module of the system's Python, which is the one that the sandbox has, and return its version."""
+    require({SYSTEM_PYTHON: "python3"})
+    code = f"import {module}; print(getattr({module}, '__version__', 'unknown'))"
+    result = subprocess.run([SYSTEM_PYTHON, "-I", "-c", code], capture_output=True, text=True)
+    if result.returncode:
+        raise UserError(f"{SYSTEM_PYTHON} lacks {module}. On Debian or Ubuntu, run: sudo apt-get install {package}")
+    return result.stdout.strip()
+
+
+@cache
+def version(program: str, flag: str = "--version", path: str | None = SYSTEM_PATH) -> str:
+    found = shutil.which(program, path=path) or program
+    result = subprocess.run([found, flag], capture_output=True, text=True, stdin=subprocess.DEVNULL, timeout=60)
+    number = re.search(r"\d+(\.\d+)+[a-z]?|(?<= )\d+(?= )", result.stdout + result.stderr)
+    return number[0] if number else "unknown"
+
+
+@cache
+def package_versions(*packages: str) -> dict[str, str]:
+    """Return Debian packages' versions. Graphical programs need a display even to print their own."""
+    known = {}
+    if shutil.which("dpkg-query"):
+        listing = subprocess.run(["dpkg-query", "--show", *packages], capture_output=True, text=True).stdout
+        known = dict(line.split("\t") for line in listing.splitlines())
+    return {package: known.get(package, "unknown") for package in packages}
 
 
 def fault_script(fault: str, active: bool) -> str:
@@ -84,7 +126,7 @@ def sandboxed(
 
 @cache
 def check_sandbox() -> None:
-    """Refuse to go on where no sandbox starts."""
+    """Raise `UserError` if a sandbox cannot start on this machine."""
     require({"bwrap": "bubblewrap", "prlimit": "util-linux"})
     if complaint := _try(sandboxed(["true"])):
         raise UserError(
@@ -101,14 +143,14 @@ def _try(line: list[str]) -> str:
 
 @cache
 def _unprivileged(mounts: tuple[Path, ...]) -> list[str]:
-    """The kernel's limit on processes does not bind root, so root starts the sandbox as nobody where that works."""
+    """Return a command prefix that drops from root to nobody, if that works. The process limit exempts root."""
     if os.geteuid() or not all(path.stat().st_mode & stat.S_IROTH for path in mounts):
         return []
     return [] if _try(_AS_NOBODY + sandboxed(["true"], mounts=mounts)) else _AS_NOBODY
 
 
 class Sandbox:
-    """One running program in a sandbox of its own, spoken to in lines. It dies with this process."""
+    """A program running in its own sandbox, with line-based input and output. It dies with this process."""
 
     _process: subprocess.Popen[bytes]
 
@@ -213,7 +255,7 @@ class Sandbox:
         return EnvironmentFailed(f"the sandbox ended: {self._errors.read().decode(errors='replace').strip()}")
 
     def close(self) -> None:
-        """Killing bwrap ends the sandbox's first process, and the kernel then ends every other."""
+        """Kill bwrap. That ends the sandbox's first process, and the kernel then ends the others."""
         self._closed.set()
         self._process.kill()
         self._process.wait()

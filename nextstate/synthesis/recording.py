@@ -13,7 +13,7 @@ from nextstate.envs.isolated import Isolated
 from nextstate.envs.jobs import explorer, following
 from nextstate.envs.policy import Move, Moves, Policy, drive
 from nextstate.envs.real import EnvironmentFailed, RealEnvironment
-from nextstate.envs.recorder import Job, Summary, produce
+from nextstate.envs.recorder import EpisodeJob, Summary, produce
 from nextstate.errors import UserError
 from nextstate.simulator.control import Control
 from nextstate.simulator.simulator import Simulator
@@ -65,13 +65,13 @@ def wary_explorer(outline: RealEnvironment) -> Policy:
 
 
 def record_simulated(
-    simulator: Simulator, conditions: Conditions, jobs: Sequence[Job], out: Path, workers: int | None = None
+    simulator: Simulator, conditions: Conditions, jobs: Sequence[EpisodeJob], out: Path, workers: int | None = None
 ) -> Summary:
     """Add the jobs that `out` lacks to it. Episodes run at once, so that their steps share batches."""
     real = Isolated(conditions.outline) if conditions.outline else None
     faults, resetting = real.faults if real else {}, threading.Lock()
 
-    def begin(job: Job) -> Trajectory:
+    def begin(job: EpisodeJob) -> Trajectory:
         if job.start:
             return job.start
         if not real:
@@ -79,7 +79,7 @@ def record_simulated(
         with resetting:
             return Trajectory(id=job.id, domain=conditions.domain, turns=[], **asdict(real.reset(job.seed)))
 
-    def play(job: Job) -> Trajectory:
+    def play(job: EpisodeJob) -> Trajectory:
         start = begin(job)
         given = [turn.model_copy(update={"tags": [GIVEN], "verifier": None}) for turn in start.turns]
         with simulator.episode_like(

@@ -13,9 +13,9 @@ from nextstate.envs import recorder
 from nextstate.envs.environment import Environment, Opening
 from nextstate.envs.isolated import Isolated
 from nextstate.envs.jobs import explorer_jobs
-from nextstate.envs.journal import Journal
 from nextstate.envs.policy import Move, scripted
 from nextstate.envs.real import EnvironmentFailed
+from nextstate.envs.recorder import Journal
 from nextstate.errors import UserError
 from tests.envs.processes import assert_all_end, descendants, eventually
 from tests.envs.unreliable import Unreliable
@@ -38,7 +38,7 @@ def test_a_hang_a_crash_and_a_bug_each_cost_one_episode_and_leave_no_process(tmp
         finally:
             environment.seconds = 120
 
-    jobs = [recorder.Job(f"e{seed}", seed, impatient) for seed in range(6)]
+    jobs = [recorder.EpisodeJob(f"e{seed}", seed, impatient) for seed in range(6)]
     summary = recorder.record([environment], jobs, tmp_path / "out.jsonl", replays=0)
     assert (summary.recorded, summary.lost) == (3, 3)
     assert ids(read_trajectories(tmp_path / "out.jsonl")) == ["e0", "e2", "e5"]
@@ -60,7 +60,7 @@ def test_any_environment_can_be_recorded(tmp_path):
         step = lambda self, action: action.upper()  # noqa: E731
         close = lambda self: None  # noqa: E731
 
-    job = recorder.Job("p", 0, lambda *_: scripted([Move("hello")], task="greet"))
+    job = recorder.EpisodeJob("p", 0, lambda *_: scripted([Move("hello")], task="greet"))
     recorder.record([Parrot()], [job], tmp_path / "out.jsonl.gz", replays=0)
     [trajectory] = read_trajectories(tmp_path / "out.jsonl.gz")
     assert (trajectory.task, trajectory.turns[0].observation, trajectory.turns[0].verifier) == ("greet", "HELLO", None)

@@ -4,9 +4,9 @@ import time
 import pytest
 
 from nextstate.envs import sandbox
-from nextstate.envs.programs import require
 from nextstate.envs.real import EnvironmentFailed
 from nextstate.envs.registry import make_environment
+from nextstate.envs.sandbox import require
 from nextstate.errors import UserError
 from tests.envs.processes import assert_all_end, descendants, eventually
 

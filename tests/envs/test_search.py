@@ -1,8 +1,8 @@
 import pytest
 
 from nextstate.data.actions import tool_action
-from nextstate.envs.search.documents import read_sections
 from nextstate.envs.search.environment import PYTHON_DOCS
+from nextstate.envs.search.index import read_sections
 from nextstate.errors import UserError
 
 HERON = "https://docs.test/birds/heron.html"

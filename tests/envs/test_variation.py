@@ -3,7 +3,7 @@ from datetime import UTC, datetime
 import pytest
 
 from nextstate.data.verifiers import verify
-from nextstate.envs.variation import Window, derive_verifier
+from nextstate.envs.episode import Window, derive_verifier
 
 START = datetime(2025, 3, 7, 9, 15, 2, tzinfo=UTC).timestamp()
 WINDOW = Window(START, START + 1)

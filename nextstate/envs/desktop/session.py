@@ -32,7 +32,7 @@ def launch(*command: str, **options: Any) -> subprocess.Popen[bytes]:
 
 
 def first_line(*command: str) -> str:
-    """Start a server that prints its address when it is ready."""
+    """Start a server, and return the line that it prints when it is ready."""
     output = launch(*command, stdout=subprocess.PIPE).stdout
     if not output or not (line := output.readline().decode().strip()):
         sys.exit(f"{command[0]} did not start")
@@ -40,7 +40,7 @@ def first_line(*command: str) -> str:
 
 
 def activity() -> tuple[bool, int]:
-    """Whether any other thread wants a processor, and the milliseconds that all have had."""
+    """Return whether another process has a runnable thread, and their total CPU time in milliseconds."""
     running, used = False, 0
     for task in Path("/proc").glob("[0-9]*/task/*"):
         if task.parent.parent.name != str(os.getpid()):
@@ -51,7 +51,7 @@ def activity() -> tuple[bool, int]:
 
 
 def settle() -> None:
-    """Wait until the programs have had nothing to do for a while. A fixed pause would be too short under load."""
+    """Wait until the programs have been idle for a while. A fixed pause would be too short under load."""
     deadline = time.monotonic() + SETTLE_SECONDS
     before = activity()[1]
     while time.monotonic() < deadline:

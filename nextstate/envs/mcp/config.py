@@ -10,13 +10,12 @@ from typing import Self
 
 from pydantic import BaseModel, ValidationError, model_validator
 
-from nextstate.envs.programs import SYSTEM_PATH, require
-from nextstate.envs.sandbox import HOME, check_sandbox, sandboxed
+from nextstate.envs.sandbox import HOME, SYSTEM_PATH, check_sandbox, require, sandboxed
 from nextstate.errors import UserError, describe_invalid, import_extra
 
 
 class Server(BaseModel):
-    """Other clients keep keys of their own in the same file, so unknown ones are let through."""
+    """One entry of `mcpServers`. Unknown keys are ignored, since other clients keep theirs in the same file."""
 
     command: str = ""
     args: list[str] = []
@@ -65,7 +64,7 @@ def _node_server(name: str) -> tuple[list[str], list[Path]]:
 
 
 def reference_servers(scratch: Path) -> dict[str, Server]:
-    """Each has a sandbox of its own, and all have `scratch` as their home folder."""
+    """Return the default servers. Each runs in its own sandbox, and all share `scratch` as their home folder."""
     check_sandbox()
     require({"git": "git"})
     for module in ("mcp_server_git", "mcp_server_time"):

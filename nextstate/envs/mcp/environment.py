@@ -15,8 +15,7 @@ from pydantic import FilePath
 from nextstate.data.actions import TOOL_ACTION_SPACE, ActionError, parse_tool_call
 from nextstate.envs.environment import Opening
 from nextstate.envs.mcp.config import read_servers, reference_servers
-from nextstate.envs.mcp.explorer import WORK, reference_moves
-from nextstate.envs.mcp.schema_explorer import explore_tools
+from nextstate.envs.mcp.explorer import WORK, explore_tools, reference_moves
 from nextstate.envs.policy import Moves, phrase, scripted
 from nextstate.envs.real import EnvironmentFailed, EnvironmentOptions, RealEnvironment, clip
 from nextstate.envs.sandbox import FILE_FAULTS, fault_script, sandboxed

@@ -1,4 +1,4 @@
-"""The swe domain: tool calls on a copy of a git repository, inside the sandbox."""
+"""The swe domain: tool calls on a copy of a git repository. `workspace.py` runs them inside the sandbox."""
 
 import io
 import subprocess
@@ -9,20 +9,31 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from pydantic import DirectoryPath
+from pydantic import DirectoryPath, Field
 
 from nextstate.data.actions import TOOL_ACTION_SPACE, ActionError
-from nextstate.envs.calls import parse_tool, tool_schemas
+from nextstate.envs.calls import Tool, parse_tool, tool_schemas
 from nextstate.envs.environment import Opening
 from nextstate.envs.policy import Moves
-from nextstate.envs.programs import SYSTEM_PATH, SYSTEM_PYTHON, require, require_module, version
 from nextstate.envs.real import EnvironmentFailed, EnvironmentOptions, RealEnvironment, clip
-from nextstate.envs.sandbox import FILE_FAULTS, HOME, MAX_DISK, Sandbox, check_sandbox, fault_script
+from nextstate.envs.sandbox import (
+    FILE_FAULTS,
+    HOME,
+    MAX_DISK,
+    SYSTEM_PATH,
+    SYSTEM_PYTHON,
+    Sandbox,
+    check_sandbox,
+    fault_script,
+    require,
+    require_module,
+    version,
+)
 from nextstate.envs.swe.explorer import explore_project, explore_repository
 from nextstate.envs.swe.project import generate_project
-from nextstate.envs.swe.tools import MAX_SHELL_SECONDS, TOOLS, Shell, Tool
 from nextstate.errors import UserError
 
+MAX_SHELL_SECONDS = 120
 LISTED_FILES = 100
 _SET_UP = (
     "tar -xf /opt/nextstate/repo.tar && git init -q && echo .pytest_cache >> .git/info/exclude && git add -Af && "
@@ -30,6 +41,53 @@ _SET_UP = (
 )
 # Cached bytecode would hide an edit that keeps a file's size and is made within the same second.
 _VARIABLES = {"PYTHONDONTWRITEBYTECODE": "1", "PYTHONHASHSEED": "0"}
+
+
+class Read(Tool):
+    """Read a file, with line numbers."""
+
+    path: str
+    offset: int = Field(1, ge=1)
+    """The first line."""
+    limit: int = Field(400, ge=1)
+
+
+class Write(Tool):
+    """Create or replace a file."""
+
+    path: str
+    content: str
+
+
+class Edit(Tool):
+    """Replace text that occurs exactly once in a file."""
+
+    path: str
+    old: str = Field(min_length=1)
+    new: str
+
+
+class Glob(Tool):
+    """List the files that match a pattern such as **/*.py."""
+
+    pattern: str
+
+
+class Grep(Tool):
+    """Search files for a regular expression."""
+
+    pattern: str
+    path: str = "."
+
+
+class Shell(Tool):
+    """Run a bash command in the repository's root."""
+
+    command: str
+    timeout: float = Field(default=30, gt=0, le=MAX_SHELL_SECONDS)
+
+
+TOOLS: dict[str, type[Tool]] = {tool.__name__.lower(): tool for tool in (Read, Write, Edit, Glob, Grep, Shell)}
 
 
 class RepositoryOptions(EnvironmentOptions):

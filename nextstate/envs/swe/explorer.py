@@ -1,4 +1,4 @@
-"""The swe explorers: one hunts a generated project's bug, the other reads and edits any repository."""
+"""The swe explorers: one fixes a generated project's bug, and the other reads and edits any repository."""
 
 import re
 from collections.abc import Iterator

@@ -19,7 +19,7 @@ MAX_MATCHES = 200
 
 
 class Failure(Exception):
-    """The message is the whole output."""
+    """A tool failed. The message is its whole output."""
 
 
 def run(command: list[str], timeout: float) -> tuple[int, str]:
@@ -41,7 +41,7 @@ def run(command: list[str], timeout: float) -> tuple[int, str]:
 
 
 def regular(path: str) -> Path:
-    """Reading a pipe or a device might never end."""
+    """Return the path, unless it is a pipe or a device, whose reading might never end."""
     if Path(path).exists() and not (Path(path).is_file() or Path(path).is_dir()):
         raise Failure(f"Error: {path} is not a regular file")
     return Path(path)

@@ -10,11 +10,9 @@ from pydantic import Field, ValidationError
 from nextstate.data.actions import Keystrokes, command_action, looks_like_keystrokes, parse_keystrokes
 from nextstate.envs.environment import Opening
 from nextstate.envs.policy import Moves
-from nextstate.envs.programs import require, version
 from nextstate.envs.real import EnvironmentOptions, RealEnvironment, clip
-from nextstate.envs.sandbox import FILE_FAULTS, HOME, check_sandbox, fault_script
-from nextstate.envs.terminal.careless_explorer import explore_carelessly
-from nextstate.envs.terminal.explorer import explore
+from nextstate.envs.sandbox import FILE_FAULTS, HOME, check_sandbox, fault_script, require, version
+from nextstate.envs.terminal.explorer import explore, explore_carelessly
 from nextstate.envs.terminal.tmux import Tmux
 from nextstate.envs.terminal.wide_explorer import WIDE_PROGRAMS, explore_widely
 from nextstate.errors import describe_invalid

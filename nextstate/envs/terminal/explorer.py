@@ -1,6 +1,6 @@
-"""The default terminal explorer: files, folders and variables, with output that the history fully determines.
+"""The `basic` and `careless` terminal explorers: files, folders and variables, with output that the history determines.
 
-The shipped corpus is this explorer's output. Any change to what it draws means recording the corpus again.
+The shipped corpus is the basic explorer's output. Any change to what it draws means recording the corpus again.
 """
 
 from collections.abc import Callable
@@ -8,18 +8,31 @@ from random import Random
 
 from nextstate.data.actions import command_action
 from nextstate.envs.environment import Opening
-from nextstate.envs.policy import WORDS, Move, Moves
+from nextstate.envs.policy import WORDS, Move, Moves, phrase
+from nextstate.envs.sandbox import FILE_FAULTS
 
 EXTENSIONS = ["txt", "md", "log", "csv", "cfg", "dat"]
 TYPOS = ["cta", "caat", "lss", "ehco", "gerp", "haed", "tial", "touhc", "mkdri", "rmm"]
-"""Plain words would not do as unknown commands: some machines have a `tree` or a `fish`."""
+"""Unknown commands. Ordinary words are unsafe for this, since some machines have a `tree` or a `fish`."""
 
 Draw = tuple[str, bool] | None
-"""A command and whether its output depends on an earlier turn, or None where the shell's state offers no such thing."""
+"""A command and whether its output depends on an earlier turn, or None if the shell's state allows no such command."""
+_CHANGES = {
+    "echo {text} > {file}": 3,
+    "echo {text} >> {file}": 6,
+    "rm {file}": 3,
+    "cp {file} {other}": 3,
+    "mv {file} {other}": 3,
+    "{variable}={word}": 1,
+    "echo ${variable} > {file}": 0.5,
+}
+_QUERIES = {"cat {file}": 12, "ls": 3, "echo ${variable}": 1.5, "echo ${word}": 0.5}
+_SLIPS = {"{typo} {file}": 0.3, "{word}.txt": 0.2, "cp {file}": 0.2, "mv {file}": 0.2, "echo {file}": 0.3}
+_NEW_NAME, _SAME_NAME, _REPEAT = 0.2, 0.1, 0.25
 
 
-class Shell:
-    """What the explorer believes about the shell. It chooses commands; observations come from the real one."""
+class ShellState:
+    """The basic explorer's model of the shell. It only chooses commands; observations come from the real shell."""
 
     def __init__(self, random: Random) -> None:
         self.random = random
@@ -148,7 +161,7 @@ class Shell:
         return f"echo {self._text()}", False
 
     def missing(self) -> Draw:
-        """The same error as in a fresh shell, even for a file that once existed, so it does not count as stateful."""
+        """Use a missing file. A fresh shell gives the same error, so this is not stateful even if it existed."""
         elsewhere = [name for folder, files in self.folders.items() if folder != self.cwd for name in files]
         name = (self.random.random() < 0.7 and self._pick(self.gone + elsewhere)) or self._new_file()
         program = self.random.choice(["cat", "cat", "cat", "ls", "rm", "wc -l", "head -n 1", "cd"])
@@ -163,47 +176,86 @@ class Shell:
         return (f"cd {name}", True) if (name := self._file()) else None
 
 
-CHANGES: dict[Callable[[Shell], Draw], float] = {
-    Shell.write: 8,
-    Shell.append: 7,
-    Shell.copy_or_move: 3.5,
-    Shell.assign: 2.5,
-    Shell.make_folder: 2.5,
-    Shell.change_folder: 4,
-    Shell.remove: 3,
-    Shell.touch: 1,
+CHANGES: dict[Callable[[ShellState], Draw], float] = {
+    ShellState.write: 8,
+    ShellState.append: 7,
+    ShellState.copy_or_move: 3.5,
+    ShellState.assign: 2.5,
+    ShellState.make_folder: 2.5,
+    ShellState.change_folder: 4,
+    ShellState.remove: 3,
+    ShellState.touch: 1,
 }
-QUERIES: dict[Callable[[Shell], Draw], float] = {
-    Shell.cat: 36,
-    Shell.slice: 11,
-    Shell.ls: 11,
-    Shell.count: 7,
-    Shell.grep: 6,
-    Shell.pipe: 4,
-    Shell.expand: 18,
-    Shell.pwd: 6,
-    Shell.echo: 5,
-    Shell.missing: 10,
-    Shell.mistype: 1.5,
-    Shell.misuse: 3,
+QUERIES: dict[Callable[[ShellState], Draw], float] = {
+    ShellState.cat: 36,
+    ShellState.slice: 11,
+    ShellState.ls: 11,
+    ShellState.count: 7,
+    ShellState.grep: 6,
+    ShellState.pipe: 4,
+    ShellState.expand: 18,
+    ShellState.pwd: 6,
+    ShellState.echo: 5,
+    ShellState.missing: 10,
+    ShellState.mistype: 1.5,
+    ShellState.misuse: 3,
 }
-PRONE_TO: dict[Callable[[Shell], Draw], str] = {
-    **dict.fromkeys([Shell.write, Shell.append, Shell.touch, Shell.copy_or_move, Shell.make_folder], "read_only"),
-    **dict.fromkeys([Shell.cat, Shell.slice, Shell.count, Shell.grep], "unreadable"),
+PRONE_TO: dict[Callable[[ShellState], Draw], str] = {
+    **dict.fromkeys(
+        [ShellState.write, ShellState.append, ShellState.touch, ShellState.copy_or_move, ShellState.make_folder],
+        "read_only",
+    ),
+    **dict.fromkeys([ShellState.cat, ShellState.slice, ShellState.count, ShellState.grep], "unreadable"),
 }
 
 
 def explore(opening: Opening, random: Random) -> Moves:
-    shell = Shell(random)
+    shell = ShellState(random)
     weights = CHANGES | QUERIES
     asked: set[str] = set()
     for turn in range(random.randint(10, 14)):
         while True:
-            kind = random.choices(list(weights), list(weights.values()))[0] if turn else Shell.write
-            # A query repeated with nothing changed in between would be answered by copying.
+            kind = random.choices(list(weights), list(weights.values()))[0] if turn else ShellState.write
+            # Skip a query that was made since the last change, as a model could simply copy its answer.
             if (draw := kind(shell)) and (kind in CHANGES or draw[0] not in asked):
                 break
         command, stateful = draw
         asked = set() if kind in CHANGES else asked | {command}
         yield Move(command_action(command), stateful, prone_to=PRONE_TO.get(kind, ""))
+    return None
+
+
+def explore_carelessly(random: Random, faults: float) -> Moves:
+    """Run file commands on a few names, whether or not they exist. A share `faults` of them runs under a fault.
+
+    The basic explorer seldom errs, so a model of its episodes expects every file to exist, and no line to be written
+    twice. An agent that is still learning finds such gaps, and is rewarded for them.
+    """
+    variable, *words = random.sample(WORDS, 7)
+    # Names share stems and extensions, and texts share words, so that a model must read the whole of each.
+    names = [f"{stem}.{extension}" for extension in random.sample(EXTENSIONS, 2) for stem in words[:4]]
+    forms, files = _CHANGES | _QUERIES | _SLIPS, list[str]()
+
+    def name(known: list[str]) -> str:
+        return random.choice(known[-3:] if known and random.random() > _NEW_NAME else names)
+
+    def move(command: str, stateful: bool) -> Move:
+        fault = random.choice(list(FILE_FAULTS)) if random.random() < faults else ""
+        return Move(command_action(command), stateful, fault=fault)
+
+    form = random.choice(["echo {text} > {file}"] * 3 + ["{variable}={word}"])
+    for turn in range(random.randint(3, 7)):
+        file = name(files)
+        others = [] if random.random() < 0.5 else [each for each in files if each != file]
+        other = file if random.random() < _SAME_NAME else name(others)
+        text = random.choice([random.choice(words[4:]), phrase(random, 2)])
+        parts = {"text": text, "word": random.choice(words[4:]), "typo": random.choice(TYPOS)}
+        command = form.format(file=file, other=other, variable=variable, **parts)
+        yield move(command, form in _QUERIES and ("{file}" not in form or file in files))
+        while turn and form in _CHANGES and random.random() < _REPEAT:
+            yield move(command, True)
+        files += [each for each in dict.fromkeys([file, other]) if each in command and each not in files]
+        (form,) = random.choices(list(forms), list(forms.values()))
+    for file in random.sample(files, min(len(files), 3)):
+        yield move(f"cat {file}", True)
     return None

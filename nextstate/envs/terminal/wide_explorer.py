@@ -19,7 +19,7 @@ def _recall(command: str, prone_to: str = "") -> Move:
 
 
 def _keys(*keystrokes: str, stateful: bool = True) -> Move:
-    """Keys after which no prompt of bash is due, so the whole duration passes."""
+    """Send keys after which bash shows no prompt, so the step waits for the whole duration."""
     return Move(keys_action(*keystrokes, duration=0.3), stateful)
 
 

@@ -1,20 +1,22 @@
-"""The web domain: browser actions in, and the page's accessibility tree out."""
+"""The web domain: actions are browser calls, and the observation is the page's accessibility tree."""
 
+import json
 import os
+import re
 import shutil
 from contextlib import ExitStack
+from dataclasses import dataclass
 from random import Random
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 from pydantic import Field
 
 from nextstate.envs.calls import describe_functions, function_action
 from nextstate.envs.environment import Opening
-from nextstate.envs.policy import Moves
+from nextstate.envs.policy import WORDS, Move, Moves, phrase
 from nextstate.envs.real import EnvironmentFailed, EnvironmentOptions, RealEnvironment, clip
-from nextstate.envs.web.explorer import explore_site
-from nextstate.envs.web.server import SiteServer
-from nextstate.envs.web.sites import SITES
+from nextstate.envs.web.sites import SITES, SiteServer
 from nextstate.errors import UserError, import_extra
 
 if TYPE_CHECKING:
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
 
 BROWSERS = ["chromium-headless-shell", "chromium", "chromium-browser", "google-chrome"]
 """The headless shell gives the same pages for about a third of the processor time."""
+FIELDS = {"textbox", "searchbox", "spinbutton", "combobox", "checkbox"}
+_ELEMENT = re.compile(r'^ *\[(\d+)\] (\w+)(?: ("(?:[^"\\]|\\.)*"))?.*((?:\n *option ".*)*)', re.MULTILINE)
 
 
 class BrowserOptions(EnvironmentOptions):
@@ -31,7 +35,7 @@ class BrowserOptions(EnvironmentOptions):
 
 
 class Browser(RealEnvironment):
-    """Chromium lasts from one episode to the next, and each episode has a fresh profile."""
+    """Chromium as an environment. It is reused between episodes, and each episode has a fresh profile."""
 
     domain = "web"
     Options = BrowserOptions
@@ -101,3 +105,78 @@ class Browser(RealEnvironment):
     def close(self) -> None:
         self._tab = None
         self._stack.close()
+
+
+@dataclass(frozen=True)
+class Element:
+    id: str
+    role: str
+    name: str
+    options: list[str]
+
+
+def _elements(page: str) -> list[Element]:
+    return [
+        Element(id, role, json.loads(name or '""').lower(), re.findall(r'option "([^"\\]*)"', options))
+        for id, role, name, options in _ELEMENT.findall(page)
+    ]
+
+
+def _value(field: Element, random: Random) -> str:
+    if random.random() > 0.15:
+        if field.role == "spinbutton" or re.search("quantity|number|amount|age\\b", field.name):
+            return str(random.randint(1, 6))
+        if "mail" in field.name:
+            return f"{random.choice(WORDS)}@example.com"
+    return phrase(random, 2)
+
+
+def _form(elements: list[Element], random: Random, typed: list[str]) -> list[str]:
+    """Return actions that fill in consecutive fields, and then click the button after them."""
+    actions: list[str] = []
+    for element in elements[next((at for at, each in enumerate(elements) if each.role in FIELDS), len(elements)) :][:6]:
+        if element.role == "button":
+            return [*actions, function_action("click", element.id)]
+        if element.role not in FIELDS or random.random() < 0.1:
+            continue
+        if element.options:
+            actions.append(function_action("select_option", element.id, random.choice(element.options)))
+        elif element.role == "checkbox":
+            actions.append(function_action("click", element.id))
+        else:
+            typed.append(_value(element, random))
+            actions.append(function_action("fill", element.id, typed[-1]))
+    return actions
+
+
+def _mistake(elements: list[Element], random: Random) -> str:
+    word = random.choice(WORDS)
+    links = [function_action("fill", each.id, word) for each in elements if each.role == "link"]
+    return random.choice(
+        [function_action("click", str(random.randint(9000, 9999))), function_action("goto", f"/{word}"), *links[:1]]
+    )
+
+
+def explore_site(page: str, random: Random) -> Moves:
+    """Explore any site: fill in its forms, follow links, and make some mistakes."""
+    home = urlsplit(page.partition("URL: ")[2].split("\n")[0]).path or "/"
+    typed: list[str] = []
+    planned: list[str] = []
+    for _ in range(random.randint(9, 12)):
+        elements, fault, submitting = _elements(page), "", len(planned) == 1 and planned[0].startswith("click")
+        if not planned:
+            targets = [each for each in elements if each.role in ("link", "button")]
+            choice = random.random()
+            if choice < 0.12:
+                planned = [_mistake(elements, random)]
+            elif choice < 0.6:
+                planned = _form(elements, random, typed)
+            if not planned and (choice > 0.92 or not targets):
+                # Only `goto` can be repeated after a fault, which leaves no page to click on.
+                planned, fault = [function_action("goto", home)], "dead_server"
+            planned = planned or [function_action("click", random.choice(targets).id)]
+        action = planned.pop(0)
+        # A short value could appear on the page by chance, so it does not mark a turn as stateful.
+        recalls = tuple(text for text in typed if len(text) > 3 and text not in "".join([action, *planned]))
+        page = yield Move(action, submitting, recalls=recalls, prone_to=fault)
+    return None

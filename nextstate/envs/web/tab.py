@@ -1,8 +1,11 @@
-"""One browser tab: the actions on it, and its text. It never navigates away from its site."""
+"""One browser tab: its actions, and its accessibility tree as text. It never navigates away from its site."""
 
+import json
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from typing import Any
 from urllib.parse import urljoin, urlsplit
 
 from playwright.sync_api import Browser, Dialog, Error, Locator, Request, Route
@@ -10,11 +13,15 @@ from playwright.sync_api import Browser, Dialog, Error, Locator, Request, Route
 from nextstate.data.actions import ActionError
 from nextstate.envs.calls import call_function
 from nextstate.envs.real import EnvironmentFailed
-from nextstate.envs.web.tree import Tree
 
 ACTION_MILLISECONDS = 20_000
 SETTLE_SECONDS = 10
 _MARK = "data-nextstate-target"
+ACTIONABLE = {"link", "button", "textbox", "searchbox", "combobox", "listbox", "checkbox", "radio", "switch"}
+ACTIONABLE |= {"spinbutton", "slider", "tab", "menuitem", "treeitem", "DisclosureTriangle"}
+_LAYOUT = {"generic", "none", "paragraph", "LabelText", "MenuListPopup", "form", "list", "listitem", "navigation"}
+_NOISE = {"InlineTextBox", "LineBreak", "ListMarker"}
+_STATES = ["checked", "selected", "expanded", "disabled", "required"]
 
 
 class Tab:
@@ -114,7 +121,7 @@ class Tab:
         return self._page.locator(f"[{_MARK}='{mark}']")
 
     def _settle(self) -> None:
-        """Wait for what the action set off: requests, a new page, and its drawing."""
+        """Wait until the requests, navigation and rendering that the action started have finished."""
         deadline = time.monotonic() + SETTLE_SECONDS
         while time.monotonic() < deadline:
             # A navigation that starts meanwhile ends the evaluation with an error.
@@ -124,7 +131,7 @@ class Tab:
                 failing = self.error.startswith("net::") and self._on_site(self._page.url) and "ABORT" not in self.error
                 if not self._loading and not failing:
                     return
-        # What is still open, such as a stream of events, would hold up every later action too.
+        # Stop waiting for requests that stay open, such as event streams, or they would delay every later action.
         self._loading.clear()
 
     def _on_site(self, url: str) -> bool:
@@ -158,3 +165,46 @@ class Tab:
 
     def close(self) -> None:
         self._context.close()
+
+
+class Tree:
+    """Renders the tree as text. Ids follow an element's role, name and rank, since Chromium's change on each load."""
+
+    def __init__(self) -> None:
+        self._ids: dict[tuple[str, str, int], str] = {}
+        self.elements: dict[str, int] = {}
+        """Chromium's node for each id of the last rendering."""
+
+    def render(self, nodes: list[dict[str, Any]]) -> str:
+        self.elements = {}
+        self._nodes = {node["nodeId"]: node for node in nodes}
+        self._ranks: Counter[tuple[str, str]] = Counter()
+        return "\n".join(self._lines(nodes[0], 0, ()))
+
+    def _lines(self, node: dict[str, Any], depth: int, said: tuple[str, ...]) -> Iterator[str]:
+        role, name, value = (str(node.get(key, {}).get("value", "")) for key in ("role", "name", "value"))
+        name = " ".join(name.split())
+        if role in _NOISE or (role == "StaticText" and any(name in text for text in ("", *said))):
+            return
+        if not node.get("ignored") and (name or role not in _LAYOUT):
+            properties = {each["name"]: each["value"].get("value") for each in node.get("properties", [])}
+            parts = [self._id(role, name, node)] if role in ACTIONABLE and "backendDOMNodeId" in node else []
+            parts += ["text" if role == "StaticText" else role, *([_quote(name)] if name else [])]
+            parts += [f"value={_quote(value)}"] if value else []
+            parts += [state for state in _STATES if properties.get(state) not in (None, False, "false")]
+            yield "  " * depth + " ".join(parts)
+            # A link's or a field's text has just been given as its name or its value.
+            depth, said = depth + 1, () if role == "RootWebArea" else (name, " ".join(value.split()))
+        for child in node.get("childIds", []):
+            if child in self._nodes:
+                yield from self._lines(self._nodes[child], depth, said)
+
+    def _id(self, role: str, name: str, node: dict[str, Any]) -> str:
+        self._ranks[role, name] += 1
+        id = self._ids.setdefault((role, name, self._ranks[role, name]), str(len(self._ids) + 1))
+        self.elements[id] = node["backendDOMNodeId"]
+        return f"[{id}]"
+
+
+def _quote(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

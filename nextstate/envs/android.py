@@ -1,26 +1,28 @@
-"""The android domain: tap, type, scroll and back through adb, and the view hierarchy out."""
+"""The android domain: tap, type, scroll and back through adb. The observation is the view hierarchy."""
 
+import json
 import re
 import shlex
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from random import Random
 from typing import Any, Literal
+from xml.etree import ElementTree
 
 from pydantic import Field
 
 from nextstate.data.actions import ActionError
-from nextstate.envs.android.explorer import explore_app
-from nextstate.envs.android.hierarchy import render_hierarchy
-from nextstate.envs.calls import call_function, describe_functions
+from nextstate.envs.calls import call_function, describe_functions, function_action
 from nextstate.envs.environment import Opening
-from nextstate.envs.policy import Moves
-from nextstate.envs.programs import require, version
+from nextstate.envs.policy import Move, Moves, phrase
 from nextstate.envs.real import EnvironmentFailed, EnvironmentOptions, RealEnvironment, clip
+from nextstate.envs.sandbox import require, version
 from nextstate.errors import UserError
 
 ADB_SECONDS = 30
 READINGS = 5
+_FLAGS = ["clickable", "scrollable", "checked", "selected", "focused", "password"]
+_TARGET = re.compile(r"^ *(\w+).* \[(\d+),(\d+)\]\[(\d+),(\d+)\] clickable(?!.*disabled)", re.MULTILINE)
 
 
 class AndroidOptions(EnvironmentOptions):
@@ -94,14 +96,14 @@ class Android(RealEnvironment):
     def _scroll(self, direction: Literal["up", "down", "left", "right"]) -> None:
         across, along = {"up": (0, -1), "down": (0, 1), "left": (-1, 0), "right": (1, 0)}[direction]
         x, y, dx, dy = self._width // 2, self._height // 2, across * self._width // 4, along * self._height // 4
-        # The finger moves against the direction, and slowly, since a fling ends at no fixed place.
+        # Swipe against the direction, and slowly, since a fling would scroll an unpredictable distance.
         self._shell("input", "swipe", x + dx, y + dy, x - dx, y - dy, 800)
 
     def _back(self) -> None:
         self._shell("input", "keyevent", "KEYCODE_BACK")
 
     def _screen(self) -> str:
-        """Read until two readings agree, since an app may still be drawing. One that never rests gives its last."""
+        """Read the screen until two readings agree, since an app may still be drawing. Else return the last."""
         last = None
         for _ in range(READINGS):
             screen = render_hierarchy(self._adb("exec-out", "uiautomator dump /dev/tty"))
@@ -130,4 +132,56 @@ class Android(RealEnvironment):
         return explore_app(opening.initial_state, random)
 
     def close(self) -> None:
-        """Each call to adb ends by itself."""
+        """Nothing to release: each call to adb ends by itself."""
+
+
+def render_hierarchy(dump: str) -> str | None:
+    """Render uiautomator's XML as indented text. Returns None if it has no hierarchy, as during an animation."""
+    if not (xml := re.search(r"<hierarchy\b.*</hierarchy>", dump, re.DOTALL)):
+        return None
+    try:
+        root = ElementTree.fromstring(xml[0])
+    except ElementTree.ParseError:
+        return None
+    packages = dict.fromkeys(node.get("package", "") for node in root)
+    return "\n".join([f"App: {', '.join(packages)}", *(line for node in root for line in _lines(node, 0))])
+
+
+def _lines(node: ElementTree.Element, depth: int) -> Iterator[str]:
+    flags = [flag for flag in _FLAGS if node.get(flag) == "true"]
+    labels = {"text": node.get("text"), "desc": node.get("content-desc")}
+    if flags or any(labels.values()):
+        labels["id"] = node.get("resource-id", "").rpartition("/")[2]
+        parts = [node.get("class", "").rpartition(".")[2]]
+        parts += [f"{key}={json.dumps(text, ensure_ascii=False)}" for key, text in labels.items() if text]
+        parts += [node.get("bounds", ""), *flags, *(["disabled"] if node.get("enabled") == "false" else [])]
+        yield "  " * depth + " ".join(parts)
+        depth += 1
+    for child in node:
+        yield from _lines(child, depth)
+
+
+def explore_app(screen: str, random: Random) -> Moves:
+    """Explore any app: tap clickable elements, type into fields, scroll and go back."""
+    app = screen.split("\n")[0]
+    typed: list[str] = []
+    in_field = False
+    for _ in range(random.randint(8, 12)):
+        targets, choice, recalls = _TARGET.findall(screen), random.random(), tuple(typed)
+        if in_field:
+            typed.append(phrase(random, 2))
+            action, in_field = function_action("type", typed[-1]), False
+        elif choice < 0.1:
+            action = function_action("tap", random.randint(9000, 9999), random.randrange(1000))
+        elif choice < 0.25 and "scrollable" in screen:
+            action = function_action("scroll", random.choice(["down", "down", "up"]))
+        elif choice < 0.35 or not targets or app not in screen.split("\n")[:2]:
+            action = function_action("back")
+        else:
+            # Text goes in first, so that later screens have something to show.
+            fields = [] if typed else [target for target in targets if target[0] == "EditText"]
+            kind, *box = random.choice(fields or targets)
+            left, top, right, bottom = map(int, box)
+            action, in_field = function_action("tap", (left + right) // 2, (top + bottom) // 2), kind == "EditText"
+        screen = yield Move(action, recalls=recalls)
+    return None

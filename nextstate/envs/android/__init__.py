@@ -1,1 +1,0 @@
-"""An Android device or emulator, through adb."""
