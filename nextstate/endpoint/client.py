@@ -1,7 +1,7 @@
-"""A chat server behind bounded concurrency, time-outs, back-off and a disk cache.
+"""A client for OpenAI's chat route, with bounded concurrency, time-outs, back-off and a disk cache.
 
-Requests run on an event loop in a thread of the endpoint's own. So one endpoint serves plain code (`ask`), many
-threads or a pipeline (`submit`), and any other event loop (`chat`), all under the same limit.
+Requests run on an event loop in the endpoint's own thread. So blocking code (`ask`), threads and pipelines (`submit`)
+and other event loops (`chat`) can share one endpoint and its limit.
 """
 
 import asyncio
@@ -66,7 +66,7 @@ class Endpoint:
     ):
         """`role` names the server in messages, and its key: `NEXTSTATE_<ROLE>_API_KEY`, or else `OPENAI_API_KEY`.
 
-        With `may_move`, the cache knows the model by its name alone, so it still serves when the URL has changed.
+        With `may_move`, the cache key leaves out the URL, so cached replies are still used after it has changed.
         """
         self.model, self.role, self.concurrency = model, role, concurrency
         self.usage = Usage()
@@ -139,7 +139,7 @@ class Endpoint:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def close(self) -> None:
-        """Give up on what is under way, and stop the thread."""
+        """Cancel the requests in flight, and stop the thread."""
         if not self._loop.is_closed():
             self.schedule(self._shut_down()).result()
             self._loop.call_soon_threadsafe(self._loop.stop)
@@ -237,7 +237,7 @@ class Endpoint:
         raise _failure(status, said)
 
     async def _check_alive(self, signs: int) -> None:
-        """If nothing was answered since a failed request began, a trivial one shows whose fault it was."""
+        """Probe the server with a minimal request, unless it has answered since the failed one began."""
         async with self._probing:
             if self._signs_of_life == signs:
                 try:
@@ -252,7 +252,7 @@ class Endpoint:
         return EndpointDown(self._down)
 
     def _redact(self, text: str) -> str:
-        """Servers quote the key in their errors."""
+        """Shorten a server's error message, and remove the key, which some servers quote."""
         return " ".join((text.replace(self._key, "[key]") if self._key else text).split())[:300]
 
 

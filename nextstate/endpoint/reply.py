@@ -1,4 +1,4 @@
-"""What a chat server answers, and the two ways in which it can fail to."""
+"""A chat server's reply, the counts of its use, and the errors of a request."""
 
 import json
 from typing import Any
@@ -37,7 +37,7 @@ class Reply(BaseModel, frozen=True):
 
     @property
     def empty(self) -> bool:
-        """A reply that spent its limit on reasoning is not empty: asking again would spend it again."""
+        """Whether there is no answer. A truncated reply is not empty, since a retry would be truncated too."""
         return not (self.content.strip() or self.tool_calls or self.truncated)
 
 

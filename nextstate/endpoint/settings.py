@@ -1,4 +1,4 @@
-"""How a recipe names a server. Checking one needs no client."""
+"""A server's URL and limits in a recipe. They can be validated without importing the client."""
 
 from typing import Annotated, Any
 from urllib.parse import urlsplit
@@ -12,7 +12,7 @@ SEEDS = 2**31
 
 
 def base_url(url: str, key_place: str = "the environment") -> str:
-    """Raises ValueError. Its message does not quote the URL, in case that holds a secret."""
+    """Validate and normalise a server's URL. The ValueError does not quote it, in case it holds a secret."""
     try:
         parts = urlsplit(url)
         valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -40,5 +40,5 @@ class Connection(Settings):
         return max(1, self.concurrency // ranks)
 
     def limits(self, ranks: int = 1) -> dict[str, Any]:
-        """For one rank's `Endpoint`."""
+        """Return the keyword arguments for one rank's `Endpoint`."""
         return {"concurrency": self.share(ranks), "timeout": self.timeout}

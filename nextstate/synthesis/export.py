@@ -1,6 +1,6 @@
-"""Trajectories as chat data for training an agent: actions are the assistant's, and observations answer them.
+"""Export trajectories as chat data for training an agent, with actions as the assistant's messages.
 
-The agent's side only: simulation instructions, hidden state and the world model's reasoning are left out.
+Only what the agent saw is written: no simulation instruction, hidden state or world-model reasoning.
 """
 
 import json
@@ -24,7 +24,7 @@ ACT = "act"
 
 
 class NotExportable(Exception):
-    """Why a trajectory is left out."""
+    """A trajectory cannot be exported. The message is the reason."""
 
 
 def to_chat(trajectory: Trajectory, as_tool: bool = False) -> dict[str, Any]:
@@ -50,7 +50,7 @@ def to_chat(trajectory: Trajectory, as_tool: bool = False) -> dict[str, Any]:
 
 
 def _calls(trajectory: Trajectory, turns: list[Turn]) -> list[ToolCall]:
-    """Parse the actions as tool calls, even if no tools are declared. Returns [] if they are not tool calls."""
+    """Parse the actions as tool calls, or return [] if they are not. Many logs have calls but declare no tools."""
     try:
         calls = [parse_tool_call(turn.action) for turn in turns]
     except ActionError:
@@ -76,7 +76,7 @@ def _with_calls(task: str, turns: list[Turn], calls: list[ToolCall], answer: str
 
 
 def _with_text(task: str, turns: list[Turn], answer: str) -> list[Message]:
-    """Format turns as the recorder's agent sees them, so that a model tuned on them can act as that agent."""
+    """Write fenced actions, as `record --agent` expects them, so that a model tuned on these can be that agent."""
     messages: list[Message] = [{"role": "user", "content": prompt("act", task=task)}]
     for turn in turns:
         messages[-1]["content"] += f"\n\n{turn.state}" if turn.state else ""

@@ -1,4 +1,4 @@
-"""Synthetic data: the real recorder's policies, journal and resuming, with a simulator as the environment."""
+"""Record simulated episodes, with the real recorder's policies, journal and resuming."""
 
 import threading
 from collections.abc import Sequence
@@ -24,11 +24,11 @@ _KEPT_META = ("origin", "world", "question")
 
 @dataclass(frozen=True)
 class Conditions:
-    """What every episode of a run shares."""
+    """The settings that all episodes of a run share."""
 
     domain: str
     outline: RealEnvironment | None = None
-    """Gives the opening of a job that has no start. It is reset, and never acted in."""
+    """Gives the opening of a job that has no start. It is only reset, and runs no action."""
     instruction: str = ""
     controls: Sequence[str | Control] = ()
     temperature: float = 0.0
@@ -47,13 +47,14 @@ def read_starts(path: Path, domain: str) -> list[Trajectory]:
 
 
 def planned(start: Trajectory) -> Policy:
+    """Return a policy that follows the start's plan."""
     if not start.meta.get("plan"):
         raise UserError(f"the start {start.id} has no plan of actions, so pass --agent URL and --agent-model NAME")
     return following([Move(action) for action in start.meta["plan"]], start.task)
 
 
 def wary_explorer(outline: RealEnvironment) -> Policy:
-    """Explorers parse what they see, and a model can show them what no real environment would."""
+    """Return the explorer as a policy that loses the episode if it cannot parse a simulated observation."""
 
     def explore(opening: Opening, random: Random) -> Moves:
         try:
@@ -67,7 +68,7 @@ def wary_explorer(outline: RealEnvironment) -> Policy:
 def record_simulated(
     simulator: Simulator, conditions: Conditions, jobs: Sequence[EpisodeJob], out: Path, workers: int | None = None
 ) -> Summary:
-    """Add the jobs that `out` lacks to it. Episodes run at once, so that their steps share batches."""
+    """Record the jobs that are not yet in `out`. Episodes run concurrently, so that their steps share batches."""
     real = Isolated(conditions.outline) if conditions.outline else None
     faults, resetting = real.faults if real else {}, threading.Lock()
 

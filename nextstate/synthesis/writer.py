@@ -1,4 +1,4 @@
-"""An LLM that writes JSON of a given shape: new starts, and the facts of a fictional world."""
+"""Ask an LLM for JSON of a given schema: new starts, and the facts of a fictional world."""
 
 import json
 import re
@@ -32,7 +32,7 @@ def prompt(name: str, /, **values: Any) -> str:
 
 
 def write(endpoint: "Endpoint", request: str, shape: type[Shape], seed: int) -> Shape:
-    """Not every server can hold a reply to a schema, so only the last try asks for that."""
+    """Ask until a reply fits `shape`. Only the last try requests structured output, which some servers lack."""
     schema, faults = shape.model_json_schema(), []
     messages = [{"role": "user", "content": prompt("json", request=request, schema=json.dumps(schema))}]
     held = {"type": "json_schema", "json_schema": {"name": shape.__name__, "schema": schema}}

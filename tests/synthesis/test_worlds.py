@@ -9,8 +9,7 @@ import pytest
 from nextstate.data.actions import tool_action
 from nextstate.errors import UserError
 from nextstate.simulator.simulator import Simulator
-from nextstate.synthesis.worlds.marking import mark
-from nextstate.synthesis.worlds.questions import Question
+from nextstate.synthesis.worlds.questions import WorldQuestion, mark
 from nextstate.synthesis.worlds.world import World, make_world
 from tests.chat_server import ChatServer, tagged
 from tests.command_line import run
@@ -126,7 +125,9 @@ def test_an_agent_is_scored_and_a_lying_model_shows(world, tmp_path):
     ],
 )
 def test_f1(answer, item, row):
-    found = mark(Question(1, "", ["name", "size", "rig"], [("Al", 1200, "barque"), ("Bo", 7, "ketch")], []), answer)
+    found = mark(
+        WorldQuestion(1, "", ["name", "size", "rig"], [("Al", 1200, "barque"), ("Bo", 7, "ketch")], []), answer
+    )
     assert (found.item, found.row) == pytest.approx((item, row))
 
 

@@ -1,27 +1,95 @@
-"""A world on disk: one SQLite file, with a table for each kind of thing beside `_design` and `_questions`."""
+"""A world's design, and its SQLite file: a table for each kind of thing, plus `_design` and `_questions`.
 
+The tables form a chain: each row has a parent in the table before.
+"""
+
+import re
 import sqlite3
+import tomllib
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from importlib.resources import files
 from pathlib import Path
 from random import Random
+from typing import Annotated, Literal, Self
 
-from pydantic import ValidationError
+from pydantic import Field, StringConstraints, ValidationError, model_validator
 
 from nextstate.atomic import atomic_path
 from nextstate.errors import UserError
-from nextstate.synthesis.worlds.design import Design, Row, Table, slug
+from nextstate.settings import Settings
 
+Identifier = Annotated[str, StringConstraints(pattern=r"^[a-z][a-z0-9_]{0,39}$")]
+Cell = Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^[^|\n\r]{1,80}$")]
+"""Fits one cell of a Markdown table."""
+Number = Annotated[int, Field(gt=-(10**15), lt=10**15)]
+Row = dict[str, str | int]
 VERSION = 1
 SITE = "https://world.test/"
 
 
+class _Named(Settings):
+    name: Identifier
+
+    @property
+    def label(self) -> str:
+        return self.name.replace("_", " ")
+
+
+class Column(_Named):
+    kind: Literal["number", "choice", "person"]
+    low: Number = 0
+    high: Number = 0
+    """A number's range."""
+    choices: list[Cell] = Field(default_factory=list, max_length=20)
+
+    @model_validator(mode="after")
+    def _has_values(self) -> Self:
+        if (self.kind == "number" and self.low >= self.high) or (self.kind == "choice" and len(self.choices) < 2):
+            raise ValueError("a number needs `low` below `high`, and a choice two `choices` or more")
+        return self
+
+
+class WorldTable(_Named):
+    name: Identifier
+    """What one row is, in the singular."""
+    plural: Cell
+    columns: list[Column] = Field(min_length=2, max_length=8)
+
+    @model_validator(mode="after")
+    def _names_are_free(self) -> Self:
+        names = ["id", "name", "parent", *(column.name for column in self.columns)]
+        if len(set(names)) < len(names) or self.name.startswith("sqlite_"):
+            raise ValueError("columns must differ from each other, and from id, name and parent")
+        return self
+
+
+class Design(Settings):
+    topic: Cell
+    tables: list[WorldTable] = Field(min_length=2, max_length=3)
+
+    @model_validator(mode="after")
+    def _tables_differ(self) -> Self:
+        if len({table.name for table in self.tables}) < len(self.tables):
+            raise ValueError("tables must differ in name")
+        return self
+
+
+def shipped_designs() -> list[Design]:
+    text = files(__package__).joinpath("designs.toml").read_text(encoding="utf-8")
+    return [Design(**design) for design in tomllib.loads(text)["designs"]]
+
+
+def slug(name: str) -> str:
+    return "-".join(re.findall(r"[^\W_]+", name.casefold()))
+
+
 @dataclass(eq=False)
 class Entry:
-    """A row, with its links followed."""
+    """A row, with its parent and its members resolved."""
 
-    table: Table
+    table: WorldTable
     name: str
     facts: Row
     """By their columns' labels."""
@@ -39,7 +107,7 @@ class Entry:
 
 @contextmanager
 def new_database(path: Path, design: Design, tables: list[list[Row]], random: Random) -> Iterator[sqlite3.Connection]:
-    """Holds the rows, each under a random parent. The file appears when the block ends."""
+    """Create the database, and give each row a random parent. The file appears when the block ends."""
     with atomic_path(path) as scratch, closing(sqlite3.connect(scratch)) as database, database:
         database.execute(f"PRAGMA user_version = {VERSION}")
         database.execute("CREATE TABLE _design (json TEXT)")
@@ -60,7 +128,7 @@ def new_database(path: Path, design: Design, tables: list[list[Row]], random: Ra
 
 @contextmanager
 def open_database(path: Path) -> Iterator[sqlite3.Connection]:
-    """Read-only, as the file holds the SQL of its questions."""
+    """Open a world read-only, since the SQL of its questions comes from the file and is executed."""
     if not path.is_file():
         raise UserError(f"{path}: no such file. Make a world with: nextstate world {path}")
     try:

@@ -9,7 +9,7 @@ from pydantic import Field, create_model
 
 from nextstate.errors import UserError
 from nextstate.progress import notice, progress
-from nextstate.synthesis.worlds.design import Cell, Column, Design, Number, Row, Table, slug
+from nextstate.synthesis.worlds.database import Cell, Column, Design, Number, Row, WorldTable, slug
 from nextstate.synthesis.writer import WritingFailed, prompt, write
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def written_rows(endpoint: "Endpoint", design: Design, rows: int, random: Random
     """Like `seeded_rows`. Rows that are unusable, or repeat a name, are asked for again."""
     tables, slugs, repeats, failures = list[list[Row]](), {""}, 0, list[WritingFailed]()
 
-    def ask(table: Table, seed: int) -> list[Row]:
+    def ask(table: WorldTable, seed: int) -> list[Row]:
         sounds = [_word(Random(seed + number), 2) for number in range(4)]
         request = prompt("rows", topic=design.topic, table=table, count=_BATCH, sounds=sounds)
         try:
@@ -85,7 +85,7 @@ def written_rows(endpoint: "Endpoint", design: Design, rows: int, random: Random
                             slugs.add(slug(str(row["name"])))
                             found.append(row)
                             advance()
-                finally:  # after Ctrl-C, nobody should wait for the replies
+                finally:  # do not wait for the replies after Ctrl-C
                     threads.shutdown(wait=False, cancel_futures=True)
             if len(found) < size:
                 reason = failures[-1] if failures else "it repeats names"
@@ -95,7 +95,7 @@ def written_rows(endpoint: "Endpoint", design: Design, rows: int, random: Random
     return tables
 
 
-def _batch_shape(table: Table) -> Any:
+def _batch_shape(table: WorldTable) -> Any:
     # Aliases, as a column may be named like a method of the model.
     fields: dict[str, Any] = {"name": (Cell, ...)}
     for number, column in enumerate(table.columns):

@@ -1,4 +1,4 @@
-"""A world as pages to search, one an entry. A snippet shows one fact and no link, so an agent must open pages."""
+"""A world as searchable pages, one per entry. A snippet shows one fact and no link, so an agent must open pages."""
 
 import re
 import sqlite3
@@ -35,7 +35,7 @@ class Web:
             self._index.execute("INSERT INTO pages (rowid, name, text) VALUES (?, ?, ?)", [number, entry.name, text])
 
     def search(self, text: str, count: int) -> list[Hit]:
-        # Quoted words alone, so that nothing is taken for query syntax.
+        # Quote each word, so that nothing is parsed as query syntax.
         if not (words := _WORD.findall(text.casefold())):
             return []
         sql = "SELECT rowid FROM pages WHERE pages MATCH ? ORDER BY bm25(pages, ?, 1), rowid LIMIT ?"
@@ -49,7 +49,7 @@ class Web:
         return {page: prompt("page", entry=self._by_url[page])} if page in self._by_url else {}
 
     def ground(self, turns: Sequence[Turn], action: str, random: Random) -> str:
-        """A control that tells a model the facts behind one action, and no others."""
+        """A control whose instruction gives the model the true result of this action, and no other facts."""
         call = _call(action)
         if isinstance(call, DictMemory):
             return ""

@@ -1,4 +1,4 @@
-"""A fictional world: what no model can know by heart, so that an agent scores only by searching."""
+"""A fictional world. Its facts are invented, so an agent cannot recall them and scores only by searching."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,10 +15,8 @@ from nextstate.simulator.control import Control
 from nextstate.simulator.episode import Episode
 from nextstate.simulator.simulator import Simulator
 from nextstate.synthesis.worlds import invention
-from nextstate.synthesis.worlds.database import new_database, open_database, read_entries
-from nextstate.synthesis.worlds.design import shipped_designs
-from nextstate.synthesis.worlds.marking import F1, mark
-from nextstate.synthesis.worlds.questions import Question, add_questions, read_questions
+from nextstate.synthesis.worlds.database import new_database, open_database, read_entries, shipped_designs
+from nextstate.synthesis.worlds.questions import F1, WorldQuestion, add_questions, mark, read_questions
 from nextstate.synthesis.worlds.web import ByRule, Web
 
 if TYPE_CHECKING:
@@ -47,19 +45,19 @@ class World:
     def episode(
         self, simulator: Simulator | None = None, *, controls: Sequence[str | Control] = (), **options: Any
     ) -> Episode:
-        """Search in this world: as `simulator` words it, or without one by rule. The rest goes to its `episode`."""
+        """Start a search episode. `simulator` writes the observations, with these options; without one, a rule does."""
         if simulator:
             return simulator.episode_like(self._start, controls=[self.web.ground, *controls], **options)
         if controls or options.get("instruction"):
             raise UserError("controls and instructions need a model to obey them")
         return Simulator(ByRule(self.web)).episode_like(self._start, **options)
 
-    def score(self, question: Question, answer: str) -> F1:
+    def score(self, question: WorldQuestion, answer: str) -> F1:
         """The `item` and `row` F1 of the Markdown table in `answer`."""
         return mark(question, answer)
 
     def starts(self) -> list[Trajectory]:
-        """One for each question. Its plan opens the pages that settle it, and gives no answer."""
+        """Return a start for each question. Its plan opens the pages that are needed, but gives no answer."""
         starts = []
         for question in self.questions:
             plan = [
