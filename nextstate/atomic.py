@@ -65,3 +65,8 @@ def lock_folder(folder: Path) -> AbstractContextManager[object]:
         return FileLock(folder / ".lock").acquire(timeout=0)
     except Timeout:
         raise UserError(f"another run is writing to {folder}; wait for it, or give another --out") from None
+
+
+def check_not_an_input(out: Path, inputs: Iterable[str | Path]) -> None:
+    if out.resolve() in [Path(name).resolve() for name in inputs]:
+        raise UserError(f"--out {out} is also an input. Write to another file")

@@ -2,8 +2,9 @@
 
 from typing import Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
+from nextstate.errors import UserError, describe_invalid
 from nextstate.settings import Settings
 
 FRESH = "fresh"
@@ -37,3 +38,13 @@ class AgentSettings(Settings):
     test_tasks: int = Field(200, ge=2, le=100_000)
     """The most held-out tasks to test on."""
     checkpoint_every: PositiveInt = 10
+
+
+def parse_settings(assignments: list[str]) -> AgentSettings:
+    if bare := [each for each in assignments if "=" not in each]:
+        raise UserError(f"--set {bare[0]}: write it as key=value, such as steps=100")
+    try:
+        return AgentSettings.model_validate(dict(each.split("=", 1) for each in assignments))
+    except ValidationError as error:
+        keys = ", ".join(key for key in AgentSettings.model_fields if key != "version")
+        raise UserError(f"--set {describe_invalid(error)}. The keys are: {keys}") from None

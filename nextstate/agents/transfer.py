@@ -5,8 +5,13 @@ import shutil
 import tomllib
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from transformers.utils.logging import disable_progress_bar
 
 from nextstate.agents.arena import Arena
 from nextstate.agents.drills import drill, fresh_policy
@@ -26,6 +31,37 @@ from nextstate.simulator.simulator import Simulator
 BUILT_IN_TASKS = 5000
 FRESH_DRILL_STEPS = 700
 PROBED_TASKS = 50
+
+
+_ROWS = {
+    "before": "real, before training",
+    "after": "real, after training",
+    "gain": "real gain, paired by task",
+    "after_simulated": "simulated, after training",
+}
+
+
+def run_transfer(
+    model: str,
+    model_name: str | None,
+    template: str | None,
+    agent: str,
+    tasks: Path | None,
+    settings: AgentSettings,
+    out: Path,
+) -> None:
+    """Train in the simulator that `model` names, or in reality, and print the report."""
+    if model == REAL and (model_name or template):
+        raise UserError("--model-name and --template go with a URL, not with the real environment")
+    disable_progress_bar()
+    with ExitStack() as stack:
+        simulator = None
+        if model != REAL:
+            simulator = open_simulator(model, settings, model_name=model_name, template=template)
+            stack.enter_context(simulator)
+        report = train_agent(simulator, agent, tasks, settings, out)
+    _show(report)
+    notice(f"the agent is in {out / 'model'}, and these figures in {out / 'report.json'}")
 
 
 def train_agent(
@@ -162,3 +198,21 @@ def _training_counts(out: Path) -> dict[str, int]:
     for step in map(json.loads, (out / "metrics.jsonl").read_text(encoding="utf-8").splitlines()):
         counts.update({key: step[key] for key in ("episodes", "solved", "failed", "cut_off")})
     return dict(counts)
+
+
+def _show(report: dict[str, Any]) -> None:
+    table = Table(
+        f"{report['after']['episodes']} held-out tasks", "solved", "95% interval", "failed", "cut off", box=None
+    )
+    for key, label in _ROWS.items():
+        if row := report.get(key):
+            interval = "{:.1%} to {:.1%}".format(*row["interval"]) if row["interval"] else ""
+            table.add_row(
+                label, f"{row['success']:.1%}", interval, str(row.get("failed", "")), str(row.get("cut_off", ""))
+            )
+    Console().print(table)
+    print(
+        "training: {episodes:,} episodes, {solved:,} solved, {failed:,} failed, {cut_off:,} cut off".format(
+            **report["training"]
+        )
+    )

@@ -6,23 +6,12 @@ import sys
 
 import typer
 
-from nextstate.cli.ablate import ablate
-from nextstate.cli.convert import convert
-from nextstate.cli.critic import critic
-from nextstate.cli.doctor import doctor
-from nextstate.cli.evaluate import benchmark, evaluate
-from nextstate.cli.export import export
+from nextstate.cli.evaluate import benchmark, critic, evaluate, improve_template
 from nextstate.cli.import_logs import import_logs
-from nextstate.cli.improve_template import improve_template
 from nextstate.cli.inspect import inspect
-from nextstate.cli.plan import plan
-from nextstate.cli.record import record
-from nextstate.cli.scale import scale
-from nextstate.cli.serve import serve
-from nextstate.cli.simulate import simulate
-from nextstate.cli.train_agent import train_agent
-from nextstate.cli.training import prepare, run, train
-from nextstate.cli.world import world
+from nextstate.cli.record import export, record, scale, world
+from nextstate.cli.simulate import serve, simulate, train_agent
+from nextstate.cli.training import ablate, convert, doctor, plan, prepare, run, train
 from nextstate.errors import Interrupted, UserError
 from nextstate.progress import notice
 

@@ -1,53 +1,17 @@
-"""`nextstate record`: episodes of a real or a simulated environment, as a trajectory file."""
+"""The commands that make data: `record`, `scale`, `world` and `export`."""
 
+import json
 import signal
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
-from itertools import cycle, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from nextstate.cli.options import Controls, ModelName, ModelTemplate, allowed, parse_options
+from nextstate.cli.options import Controls, ModelName, ModelTemplate, Writer, WriterModel, parse_options
 from nextstate.errors import UserError
 from nextstate.progress import notice
 
-if TYPE_CHECKING:
-    from nextstate.envs.environment import Environment
-    from nextstate.envs.policy import Policy
-
-DEFAULT_EPISODES = 100
 _SIMULATED = "Simulated episodes"
-
-
-@dataclass(frozen=True)
-class Acting:
-    """Who acts, and in how many episodes."""
-
-    episodes: int | None
-    actions: Path | None
-    agent: str
-    agent_model: str
-    agent_turns: int
-    tasks: Path | None
-
-    @contextmanager
-    def agents(self, environment: "Environment", tasks: Sequence[str] = ()) -> Iterator[tuple[list["Policy"], object]]:
-        """The LLM's policy for each episode, and the settings that tell these episodes from others."""
-        from nextstate.endpoint.client import Endpoint
-        from nextstate.envs.agent import Agent
-        from nextstate.envs.jobs import read_task_lines
-
-        tasks = read_task_lines(self.tasks) if self.tasks else tasks
-        given = list(tasks) or [""]
-        with Endpoint(self.agent, self.agent_model, "agent") as endpoint:
-            actor = Agent(endpoint, environment, self.agent_turns)
-            chosen = islice(cycle(given), self.episodes or len(tasks) or DEFAULT_EPISODES)
-            yield [partial(actor.act, task) for task in chosen], [self.agent_model, self.agent_turns, given]
-        notice(f"agent: {endpoint.usage}; {actor.unusable:,} replies held no action")
 
 
 def record(
@@ -105,36 +69,69 @@ def record(
     ] = 0,
 ) -> None:
     """Record episodes of a real environment, or with --model of a simulated one. Run again, it resumes."""
-    from nextstate.envs import jobs
-    from nextstate.envs.recorder import record_real
-    from nextstate.envs.registry import make_environment
+    from nextstate.envs.acting import Acting, record_episodes
 
-    if bool(agent) != bool(agent_model) or (tasks and not agent):
-        raise UserError("an agent needs both --agent URL and --agent-model NAME")
-    if agent and actions:
-        raise UserError("choose who acts: --agent or --actions")
+    acting = Acting(episodes, actions, agent, agent_model, agent_turns, tasks)
     if not model and (model_name or template or starts or instruction or controls or temperature):
         raise UserError("--model-name, --template, --starts, --instruction, --control and --temperature need --model")
     options = parse_options(assignments)
-    acting = Acting(episodes, actions, agent, agent_model, agent_turns, tasks)
     # A `kill` then ends the run as Ctrl-C does, with the finished episodes in the file.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if model or world:
-        from nextstate.cli.record_simulated import Simulation
+        from nextstate.synthesis.simulation import Simulation
 
         simulation = Simulation(
             domain, model, model_name, template, starts, world, instruction, controls or [], temperature, options
         )
         notice(f"{out}: {simulation.record(acting, seed, out, workers, allow_changes)}, all marked as simulated")
         return
-    environment = allowed(make_environment(domain, **options), allow_changes)
-    if agent:
-        with acting.agents(environment) as (policies, settings):
-            planned = jobs.numbered_jobs(environment, policies, seed, settings)
-            summary = record_real(environment, planned, out, workers)
-    elif actions:
-        summary = record_real(environment, jobs.replay_jobs(environment, actions, seed)[:episodes], out, workers)
+    record_episodes(domain, options, acting, seed, out, workers, allow_changes)
+
+
+def scale(
+    data: Annotated[list[str], typer.Argument(metavar="DATA...", help="Trajectories or logs of one domain.")],
+    out: Annotated[Path, typer.Option(help="The file of starts. Those already in it are kept.", dir_okay=False)],
+    count: Annotated[int, typer.Option(min=1, max=100_000, help="How many starts.")] = 1000,
+    seed: Annotated[int, typer.Option(min=0, help="Different seeds give different starts.")] = 0,
+    writer: Writer = "",
+    writer_model: WriterModel = "",
+) -> None:
+    """Turn a few real trajectories into many initial states and tasks. Run again, it resumes."""
+    from nextstate.synthesis import scaling
+
+    scaling.scale(data, out, count, seed, writer, writer_model)
+
+
+def world(
+    file: Annotated[Path, typer.Argument(help="The world's SQLite file.", dir_okay=False)],
+    seed: Annotated[int, typer.Option(min=0, help="Different seeds give different worlds.")] = 0,
+    rows: Annotated[int, typer.Option(min=21, max=20_000, help="In all tables together.")] = 400,
+    questions: Annotated[int, typer.Option(min=1, max=20_000)] = 100,
+    writer: Writer = "",
+    writer_model: WriterModel = "",
+    topic: Annotated[str, typer.Option(help="Have the writer design the tables too, on this subject.")] = "",
+    score: Annotated[
+        Path | None,
+        typer.Option(metavar="EPISODES", help="Make nothing: print the F1 of episodes from `record --world FILE`."),
+    ] = None,
+) -> None:
+    """Make a database of invented facts, with questions for a search agent; or score its answers."""
+    from nextstate.synthesis.worlds.world import World, create_world, score_episodes
+
+    if score:
+        print(json.dumps(score_episodes(World(file), score), indent=2))
     else:
-        planned = jobs.explorer_jobs(environment, episodes or DEFAULT_EPISODES, seed)
-        summary = record_real(environment, planned, out, workers)
-    notice(f"{out}: {summary}")
+        create_world(file, seed, rows, questions, writer, writer_model, topic)
+
+
+def export(
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Trajectory files, real or simulated.")],
+    out: Annotated[Path, typer.Option(help="The JSON Lines file to write.", dir_okay=False)],
+    as_tool: Annotated[
+        bool, typer.Option("--as-tool", help="Write a domain that has no tools as calls of one tool, act.")
+    ] = False,
+) -> None:
+    """Write trajectories as OpenAI chat messages, to train an agent on."""
+    from nextstate.synthesis.export import export_chats
+
+    export_chats(files, out, as_tool)

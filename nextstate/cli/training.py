@@ -1,4 +1,4 @@
-"""`run`, `train` and `prepare`: the commands that take recipes and fill a run folder."""
+"""The commands that train a model, and that plan, compare, convert and check its training."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,9 +6,8 @@ from typing import Annotated
 import typer
 
 from nextstate.cli.options import Recipes, Set
-from nextstate.errors import UserError
 from nextstate.runs.recipe import load_recipe
-from nextstate.settings import STAGES, StageName
+from nextstate.settings import StageName
 
 Out = Annotated[Path, typer.Option(help="The run folder.")]
 
@@ -23,16 +22,9 @@ def run(
 ) -> None:
     """Prepare data, train CPT, SFT and GSPO, evaluate and report. Run it again to resume."""
     recipe = load_recipe(recipes or ["quickstart"], settings or [])
-    from nextstate.data.prepared import Prepared
-    from nextstate.engine.world import join_world
-    from nextstate.runs.pipeline import open_run, train_stage
-    from nextstate.runs.report import evaluate_run
+    from nextstate.runs.pipeline import run_recipe
 
-    with join_world() as world, open_run(recipe, out, world, STAGES) as folder:
-        Prepared(folder.data).pool("test")  # if it is empty, say so before training
-        for stage in STAGES:
-            train_stage(recipe, stage, folder, world)
-        world.once(lambda: evaluate_run(out, recipe.eval, recipe.seed))
+    run_recipe(recipe, out)
 
 
 def train(
@@ -43,11 +35,9 @@ def train(
 ) -> None:
     """Train one stage, from the last one finished in the run folder. Also runs as `torchrun -m nextstate train`."""
     recipe = load_recipe(recipes, settings or [])
-    from nextstate.engine.world import join_world
-    from nextstate.runs.pipeline import open_run, train_stage
+    from nextstate.runs.pipeline import train_one_stage
 
-    with join_world() as world, open_run(recipe, out, world, [stage]) as folder:
-        train_stage(recipe, stage, folder, world)
+    train_one_stage(recipe, stage, out)
 
 
 def prepare(
@@ -64,19 +54,55 @@ def prepare(
 ) -> None:
     """Filter, split, mask and tokenise the recipe's data into a run folder."""
     recipe = load_recipe(recipes, settings or [])
-    from nextstate.data.preparation.run import prepare_shard
-    from nextstate.engine.world import Ranks
-    from nextstate.runs.folder import RunFolder
-    from nextstate.runs.pipeline import open_run, teach_ahead, tokenizer_source
+    from nextstate.runs.pipeline import prepare_run
 
-    if shard is None:
-        with open_run(recipe, out, Ranks()) as folder:
-            return teach_ahead(recipe, folder) if teach else None
-    if teach:
-        raise UserError("--teach needs all the data, so give it to the run that merges, without --shard")
-    if any(recipe.data.record.values()):
-        raise UserError("--shard cannot record. Run `nextstate record` first, and put data.sources for data.record")
-    index, _, count = shard.partition("/")
-    if not (index.isdecimal() and count.isdecimal()):
-        raise UserError(f"--shard {shard}: write it as I/N, such as 0/8")
-    prepare_shard(recipe.data, tokenizer_source(recipe), RunFolder(out).data, recipe.seed, int(index), int(count))
+    prepare_run(recipe, out, shard, teach)
+
+
+def plan(
+    recipes: Recipes, settings: Set = None, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
+) -> None:
+    """Count a recipe's parameters, estimate its memory per GPU, and say whether it fits. Loads no weights."""
+    recipe = load_recipe(recipes, settings or [])
+    from nextstate.runs.plan import show_plan
+
+    show_plan(recipe, as_json)
+
+
+def ablate(
+    recipes: Recipes,
+    out: Annotated[Path, typer.Option(help="The folder for the runs and ablations.json.", file_okay=False)],
+    ablations: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--ablation", metavar="OVERLAY", help="A shipped one, such as no-cpt, or a TOML file. Default: all shipped."
+        ),
+    ] = None,
+    seeds: Annotated[int, typer.Option(min=1, max=100, help="Runs of each variant, from the recipe's seed up.")] = 3,
+    settings: Set = None,
+) -> None:
+    """Train a recipe with and without each of its parts, over seeds, and compare. Run it again to resume."""
+    from nextstate.runs.ablation import run_study
+
+    run_study(recipes, settings or [], ablations or [], seeds, out)
+
+
+def convert(
+    source: Annotated[
+        str, typer.Argument(metavar="SRC", help="A checkpoint, a LoRA adapter, or a Hugging Face model.")
+    ],
+    target: Annotated[Path, typer.Argument(metavar="DST", help="The folder to write.")],
+) -> None:
+    """Turn a training checkpoint into a Hugging Face folder, or the other way. A LoRA adapter is merged."""
+    from nextstate.runs.convert import convert
+
+    convert(source, target)
+
+
+def doctor(
+    device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. Default: cuda if there is one.")] = None,
+) -> None:
+    """Check each kernel's outputs and gradients against its reference, on this device."""
+    from nextstate.kernels import doctor
+
+    doctor.doctor(device)

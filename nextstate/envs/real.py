@@ -68,3 +68,10 @@ def clip(text: str, limit: int = MAX_OBSERVATION) -> str:
         return text
     half = limit // 2 - 30
     return f"{text[:half]}\n[... {len(text) - 2 * half} characters cut ...]\n{text[-half:]}"
+
+
+def allowed(environment: RealEnvironment, allow_changes: bool) -> RealEnvironment:
+    """Refuse an environment that would change something of the user's, unless they allowed it."""
+    if environment.live and not allow_changes:
+        raise UserError(f"this would act on {environment.live} and change it for real. To go on, pass --allow-changes")
+    return environment

@@ -13,6 +13,7 @@ from typing import Any
 from nextstate import printing
 from nextstate.atomic import write_json, write_text
 from nextstate.data import system_prompt
+from nextstate.data.gathering import gather_trajectories
 from nextstate.data.pools import task_hash
 from nextstate.data.system_prompt import Template
 from nextstate.data.trajectory import Trajectory
@@ -20,7 +21,6 @@ from nextstate.endpoint.client import Endpoint
 from nextstate.endpoint.reply import Usage
 from nextstate.errors import UserError
 from nextstate.evaluation import tables
-from nextstate.evaluation.inputs import gather_trajectories
 from nextstate.evaluation.proposals import NoProposal, Writer, task_of, with_task
 from nextstate.evaluation.results import Result, every_turn, predict_and_judge
 from nextstate.evaluation.summary import Figures, paired, summarise

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from nextstate.atomic import atomic_path
 from nextstate.data.prepared import MANIFEST, Prepared
-from nextstate.engine.world import Ranks
+from nextstate.engine.world import Ranks, join_world
 from nextstate.errors import UserError
 from nextstate.progress import notice
 from nextstate.runs.ablation_report import compare_runs
@@ -22,6 +22,12 @@ from nextstate.runs.recipe import ABLATIONS, Recipe, load_recipe, shipped_names
 from nextstate.settings import STAGES
 
 BASELINE = "baseline"
+
+
+def run_study(recipes: Sequence[str], settings: Sequence[str], overlays: Sequence[str], seeds: int, out: Path) -> None:
+    found = variants(recipes, settings, overlays)
+    with join_world() as world:
+        ablate(found, seeds, out, world)
 
 
 def variants(recipes: Sequence[str], settings: Sequence[str], overlays: Sequence[str]) -> dict[str, Recipe]:

@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from nextstate.atomic import atomic_path, lock_folder, write_json
-from nextstate.data.preparation.run import prepare
+from nextstate.data.preparation.run import prepare, prepare_shard
 from nextstate.data.prepared import MANIFEST, Prepared
 from nextstate.data.prompting import Prompting, common_starts
 from nextstate.data.rendering import Renderer
@@ -20,7 +20,7 @@ from nextstate.engine.loop import train
 from nextstate.engine.settings import ParallelSettings, StageSettings, check_layout
 from nextstate.engine.stage import Stage
 from nextstate.engine.torch_engine import TorchEngine
-from nextstate.engine.world import Ranks
+from nextstate.engine.world import Ranks, join_world
 from nextstate.envs.jobs import explorer_jobs
 from nextstate.envs.recorder import record_real
 from nextstate.envs.registry import make_environment
@@ -32,6 +32,7 @@ from nextstate.model.weights import Initial, Weights, read_json
 from nextstate.progress import notice
 from nextstate.runs.folder import RunFolder
 from nextstate.runs.recipe import Recipe
+from nextstate.runs.report import evaluate_run
 from nextstate.scoring.reward import KINDS
 from nextstate.scoring.reward_function import RewardFunction
 from nextstate.settings import STAGES, StageName
@@ -40,6 +41,35 @@ from nextstate.stages.gspo.prompts import Prompts, check_domains
 from nextstate.stages.gspo.stage import Gspo
 from nextstate.stages.sft.stage import Sft, TaughtSft
 from nextstate.stages.sft.teacher import Teaching
+
+
+def run_recipe(recipe: Recipe, out: Path) -> None:
+    """Prepare the data, train every stage, and report."""
+    with join_world() as world, open_run(recipe, out, world, STAGES) as folder:
+        Prepared(folder.data).pool("test")  # if it is empty, say so before training
+        for stage in STAGES:
+            train_stage(recipe, stage, folder, world)
+        world.once(lambda: evaluate_run(out, recipe.eval, recipe.seed))
+
+
+def train_one_stage(recipe: Recipe, stage: StageName, out: Path) -> None:
+    with join_world() as world, open_run(recipe, out, world, [stage]) as folder:
+        train_stage(recipe, stage, folder, world)
+
+
+def prepare_run(recipe: Recipe, out: Path, shard: str | None = None, teach: bool = False) -> None:
+    """Prepare all the data, or the share `shard` (I/N) of it. `teach` also asks SFT's teacher."""
+    if shard is None:
+        with open_run(recipe, out, Ranks()) as folder:
+            return teach_ahead(recipe, folder) if teach else None
+    if teach:
+        raise UserError("--teach needs all the data, so give it to the run that merges, without --shard")
+    if any(recipe.data.record.values()):
+        raise UserError("--shard cannot record. Run `nextstate record` first, and put data.sources for data.record")
+    index, _, count = shard.partition("/")
+    if not (index.isdecimal() and count.isdecimal()):
+        raise UserError(f"--shard {shard}: write it as I/N, such as 0/8")
+    prepare_shard(recipe.data, tokenizer_source(recipe), RunFolder(out).data, recipe.seed, int(index), int(count))
 
 
 @contextmanager

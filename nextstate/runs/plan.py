@@ -1,9 +1,12 @@
 """What a recipe needs of its hardware, worked out without loading any weights."""
 
+import json
 import math
 from typing import Any
 
 import torch
+from rich.console import Console
+from rich.table import Table
 
 from nextstate.engine.engine import compute_dtype
 from nextstate.engine.memory import Workload, estimate
@@ -67,3 +70,27 @@ def _workload(recipe: Recipe, name: StageName, dtype: torch.dtype) -> Workload:
         tree += gspo.group_size * gspo.max_new_tokens
     tokens = max(tree, recipe.parallel.micro_batch_tokens)
     return Workload(ranks, recipe.plan.device, dtype, getattr(recipe, name).optimizer, tokens, sampled)
+
+
+def show_plan(recipe: Recipe, as_json: bool) -> None:
+    result = plan(recipe)
+    if as_json:
+        print(json.dumps(result, indent=2))
+        return
+    table = Table("", "", box=None, show_header=False)
+    table.columns[1].justify = "right"
+    for key in ("parameters", "active_parameters", "trained_parameters"):
+        table.add_row(key.replace("_", " "), f"{result[key]:,}")
+    if result["memory_gib"] is None:
+        verdict = "Memory is estimated for Qwen3.5 models only."
+    else:
+        table.add_row(f"\nGiB on each of {result['ranks']} x {result['device']}, in {result['stage']}")
+        for part, size in (result["memory_gib"] | {"total": result["total_gib"]}).items():
+            table.add_row(f"  {part}", f"{size:.1f}")
+        verdict = f"It fits in {result['available_gib']:g} GiB, by this estimate."
+        if not result["fits"]:
+            verdict = (
+                f"It does not fit in {result['available_gib']:g} GiB. Raise plan.ranks or parallel.context, "
+                "set parallel.recompute or parallel.offload, or lower data.max_tokens."
+            )
+    Console(markup=False, highlight=False).print(table, verdict)

@@ -1,16 +1,19 @@
 """A world model as a source of episodes."""
 
+import sys
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
 from nextstate.data.messages import Template
 from nextstate.data.prompting import Start
 from nextstate.data.trajectory import Trajectory, Turn
+from nextstate.envs.real import SimulationFailed
 from nextstate.inference.opening import open_generator
 from nextstate.inference.world_model import PromptedModel, WorldModel
-from nextstate.progress import notice
+from nextstate.progress import notice, printable
 from nextstate.simulator.control import Control, named_control
 from nextstate.simulator.episode import Behaviour, Episode
 
@@ -94,3 +97,25 @@ class Simulator:
 
 def _open(source: str | Path, model_name: str | None, template: Template | None, limits: dict[str, Any]) -> WorldModel:
     return PromptedModel(open_generator(source, model_name, template, live=True, **limits))
+
+
+def type_at(episode: Episode, reasoning: bool) -> None:
+    """Take each line of standard input as an action, and print the prediction."""
+    with suppress(EOFError, KeyboardInterrupt):
+        notice(f"Simulating {episode.domain}. {episode.reset().initial_state}")
+        notice("/undo takes back an action, /reset starts again, and Ctrl-D quits.")
+        while True:
+            line = input("> " if sys.stdin.isatty() else "")
+            if line == "/reset":
+                episode.reset()
+            elif line == "/undo":
+                episode.rewind(min(1, len(episode.turns)))
+            elif line.strip():
+                try:
+                    observation = episode.step(line)
+                except SimulationFailed as error:
+                    notice(printable(f"({error}. This action is left out of the history)"))
+                    continue
+                if reasoning and episode.turns[-1].reasoning:
+                    notice(printable(f"(reasoning: {episode.turns[-1].reasoning})"))
+                print(printable(observation), flush=True)

@@ -11,12 +11,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nextstate.atomic import atomic_path
+from nextstate.atomic import atomic_path, check_not_an_input
 from nextstate.data.actions import ActionError, ToolCall, parse_tool_call
-from nextstate.data.trajectory import Trajectory, Turn, open_bytes
+from nextstate.data.trajectory import Trajectory, Turn, open_bytes, read_trajectories
 from nextstate.envs.briefing import GIVEN, NO_OUTPUT, opening_for_agent, prompt
 from nextstate.errors import UserError
-from nextstate.progress import progress
+from nextstate.progress import notice, progress
 
 Message = dict[str, Any]
 NO_TASK = "Explore the environment."
@@ -103,3 +103,9 @@ def write_chats(trajectories: Iterable[Trajectory], out: Path, as_tool: bool = F
         if not counts["written"]:
             raise UserError(f"nothing to export{''.join(f'; {n:,} {what}' for what, n in (+counts).items())}")
     return +counts
+
+
+def export_chats(files: list[Path], out: Path, as_tool: bool) -> None:
+    check_not_an_input(out, files)
+    counts = write_chats((trajectory for file in files for trajectory in read_trajectories(file)), out, as_tool)
+    notice(f"{out}: " + ", ".join(f"{count:,} {what}" for what, count in counts.items()))

@@ -6,18 +6,25 @@ happened, and in `meta` its `origin`, any `hidden_state`, and any `plan` of acti
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from hashlib import sha256
+from pathlib import Path
 from random import Random
 from typing import TYPE_CHECKING, Annotated
 
 from pydantic import BaseModel, StringConstraints
 
+from nextstate.atomic import check_not_an_input
 from nextstate.data.actions import plain
+from nextstate.data.gathering import gather_trajectories
 from nextstate.data.trajectory import Trajectory, Turn
 from nextstate.envs.briefing import GIVEN
 from nextstate.envs.policy import WORDS, phrase
 from nextstate.envs.real import clip
-from nextstate.synthesis.writer import prompt, write
+from nextstate.envs.recorder import produce
+from nextstate.errors import UserError
+from nextstate.progress import notice
+from nextstate.synthesis.writer import open_writer, prompt, write
 
 if TYPE_CHECKING:
     from nextstate.endpoint.client import Endpoint
@@ -178,3 +185,27 @@ class Renamer:
 
 def _other_digits(id: str, random: Random) -> str:
     return re.sub(r"\d", lambda digit: str(random.randrange(0 if digit.start() else 1, 10)), id)
+
+
+def scale(data: list[str], out: Path, count: int, seed: int, writer: str, writer_model: str) -> None:
+    """Write `count` starts to `out`: by the LLM at the URL `writer`, or without one by renaming and cutting."""
+    check_not_an_input(out, data)
+    with open_writer(writer, writer_model) as endpoint:
+        # Earlier starts may lie in a folder of DATA, and an id must not depend on them.
+        sources = [each for each in gather_trajectories(data, seed, None, out) if each.source != "scaled"]
+        if len(domains := sorted({source.domain for source in sources})) != 1:
+            raise UserError(f"scale the episodes of one domain at a time; these hold: {', '.join(domains) or 'starts'}")
+        settings = sha256(b"".join([writer_model.encode(), *(source.to_line() for source in sources)]))
+        prefix = f"{domains[0]}-start-{settings.hexdigest()[:8]}"
+        if endpoint:
+            jobs = examples(sources, count, seed, prefix)
+            summary = produce("scale", [partial(written_start, endpoint)] * endpoint.concurrency, jobs, out)
+        else:
+            jobs = varied_starts(sources, count, seed, prefix)
+            summary = produce("scale", [lambda start: start], jobs, out)
+    notice(
+        f"{out}: {summary.recorded:,} starts written from {min(len(sources), len(jobs)):,} trajectories, "
+        f"{summary.kept:,} already there, {summary.lost:,} lost"
+    )
+    if len(jobs) < count:
+        notice(f"warning: renaming and cutting give only {len(jobs):,} different starts. For more, pass --writer")

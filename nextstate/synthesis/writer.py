@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import jinja2
@@ -11,7 +13,8 @@ from nextstate.data.markup import END_THINK
 from nextstate.endpoint.reply import RequestFailed
 from nextstate.endpoint.settings import SEEDS
 from nextstate.envs.real import EnvironmentFailed
-from nextstate.errors import describe_invalid
+from nextstate.errors import UserError, describe_invalid
+from nextstate.progress import notice
 
 if TYPE_CHECKING:
     from nextstate.endpoint.client import Endpoint
@@ -48,3 +51,17 @@ def write(endpoint: "Endpoint", request: str, shape: type[Shape], seed: int) -> 
         except ValidationError as error:
             faults.append("cut off" if reply.truncated else describe_invalid(error))
     raise WritingFailed(f"the writer gave nothing usable in {_TRIES} tries ({'; '.join(dict.fromkeys(faults))})")
+
+
+@contextmanager
+def open_writer(url: str, model: str) -> Iterator["Endpoint | None"]:
+    if bool(url) != bool(model):
+        raise UserError("a writer needs both --writer URL and --writer-model NAME")
+    if not url:
+        yield None
+        return
+    from nextstate.endpoint.client import Endpoint
+
+    with Endpoint(url, model, "writer") as endpoint:
+        yield endpoint
+    notice(f"writer: {endpoint.usage}")

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from nextstate.cli.serve import serve
+from nextstate.cli.simulate import serve
 from nextstate.data.trajectory import Trajectory
 from nextstate.errors import UserError
 from nextstate.inference.world_model import Answer

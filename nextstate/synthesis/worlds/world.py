@@ -6,11 +6,13 @@ from random import Random
 from typing import TYPE_CHECKING, Any
 
 from nextstate.data.actions import TOOL_ACTION_SPACE, tool_action
-from nextstate.data.trajectory import Trajectory
+from nextstate.data.trajectory import Trajectory, read_trajectories
 from nextstate.envs.calls import tool_schemas
 from nextstate.envs.search.tools import TOOLS
 from nextstate.errors import UserError
 from nextstate.hashing import hex_digest
+from nextstate.progress import notice
+from nextstate.scoring.intervals import estimate
 from nextstate.simulator.control import Control
 from nextstate.simulator.episode import Episode
 from nextstate.simulator.simulator import Simulator
@@ -18,6 +20,7 @@ from nextstate.synthesis.worlds import invention
 from nextstate.synthesis.worlds.database import new_database, open_database, read_entries, shipped_designs
 from nextstate.synthesis.worlds.questions import F1, WorldQuestion, add_questions, mark, read_questions
 from nextstate.synthesis.worlds.web import ByRule, Web
+from nextstate.synthesis.writer import open_writer
 
 if TYPE_CHECKING:
     from nextstate.endpoint.client import Endpoint
@@ -82,3 +85,43 @@ def make_world(
     with new_database(path, design, tables, random) as database:
         add_questions(database, questions, random)
     return World(path)
+
+
+def create_world(file: Path, seed: int, rows: int, questions: int, writer: str, writer_model: str, topic: str) -> None:
+    """`nextstate world`: make a world in a new file, with the LLM at the URL `writer` if there is one."""
+    if file.exists():
+        raise UserError(f"{file} exists, and episodes may have been recorded in it. Remove it, or name another file")
+    if topic and not writer:
+        raise UserError("--topic needs an LLM: pass --writer URL and --writer-model NAME")
+    with open_writer(writer, writer_model) as endpoint:
+        made = make_world(file, seed, rows, questions, endpoint, topic)
+    short = "" if len(made.questions) == questions else f" (there are too few rows for {questions:,})"
+    notice(f"{file}: {rows:,} rows on {made.topic!r}, and {len(made.questions):,} questions{short}")
+
+
+def score_episodes(world: World, path: Path) -> dict[str, Any]:
+    questions = {question.id: question for question in world.questions}
+    marks, asked, pages, unanswered, others = [], [], [], 0, 0
+    for episode in read_trajectories(path):
+        if episode.meta.get("world") != world.id or episode.meta.get("question") not in questions:
+            others += 1
+            continue
+        f1 = world.score(questions[episode.meta["question"]], str(episode.meta.get("answer", "")))
+        marks.append([f1.item, f1.row])
+        asked.append(episode.meta["question"])
+        unanswered += "answer" not in episode.meta
+        pages += [faithful for faithful in map(world.web.is_faithful, episode.turns) if faithful is not None]
+    if not marks:
+        raise UserError(f"{path} has no episode of this world as it is now. Record some with `record search --world`")
+    (item, item_interval), (row, row_interval) = estimate(marks, asked)
+    return {
+        "version": 1,
+        "item_f1": item,
+        "row_f1": row,
+        "intervals": {"item_f1": item_interval, "row_f1": row_interval},
+        "episodes": len(marks),
+        "unanswered": unanswered,
+        "questions_without_an_episode": len(questions.keys() - set(asked)),
+        "episodes_of_other_worlds": others,
+        "faithful_pages": sum(pages) / len(pages) if pages else None,
+    }

@@ -8,10 +8,10 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-from nextstate.cli.options import allowed
-from nextstate.cli.record import DEFAULT_EPISODES, Acting
 from nextstate.data.messages import Template
 from nextstate.envs import jobs
+from nextstate.envs.acting import DEFAULT_EPISODES, Acting
+from nextstate.envs.real import allowed
 from nextstate.envs.recorder import Summary
 from nextstate.envs.registry import has_environment, make_outline
 from nextstate.errors import UserError

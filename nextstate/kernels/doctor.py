@@ -1,31 +1,22 @@
 """`nextstate doctor`: which path each kernel takes on this device, and whether it equals its reference."""
 
 from importlib import metadata
-from typing import TYPE_CHECKING, Annotated
 
-import typer
+import torch
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from nextstate.errors import UserError
+from nextstate.kernels.checks import CASES, TOLERANCES, measure_errors
+from nextstate.kernels.paths import KernelPath, kernel_paths
 from nextstate.progress import notice, progress
-
-if TYPE_CHECKING:
-    import torch
 
 _PACKAGES = ("torch", "triton", "fla-core", "flash-attn")
 
 
-def doctor(
-    device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. Default: cuda if there is one.")] = None,
-) -> None:
-    """Check each kernel's outputs and gradients against its reference, on this device."""
-    import torch
-
-    from nextstate.kernels.checks import CASES, TOLERANCES
-    from nextstate.kernels.paths import KernelPath, kernel_paths
-
+def doctor(device: str | None) -> None:
+    """Print the table of checks, and raise if any failed."""
     chosen = _find_device(device)
     out = Console(markup=False, highlight=False)
     out.print(_describe(chosen), soft_wrap=True)
@@ -49,9 +40,7 @@ def doctor(
         raise UserError("\n  ".join([f"{len(failures)} of {table.row_count} checks failed on {chosen}:", *failures]))
 
 
-def _find_device(name: str | None) -> "torch.device":
-    import torch
-
+def _find_device(name: str | None) -> torch.device:
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     known = ["cpu", "cuda", *gpus] if gpus else ["cpu"]
     if name is not None and name not in known:
@@ -59,9 +48,7 @@ def _find_device(name: str | None) -> "torch.device":
     return torch.device(name or ("cuda" if gpus else "cpu"))
 
 
-def _describe(device: "torch.device") -> str:
-    import torch
-
+def _describe(device: torch.device) -> str:
     name = "CPU"
     if device.type == "cuda":
         major, minor = torch.cuda.get_device_capability(device)
@@ -70,10 +57,8 @@ def _describe(device: "torch.device") -> str:
     return f"{name}; {', '.join(dict.fromkeys(versions))}"
 
 
-def _check(kernel: str, device: "torch.device", dtype: "torch.dtype") -> tuple[str, str]:
+def _check(kernel: str, device: torch.device, dtype: torch.dtype) -> tuple[str, str]:
     """The worst error, and what went wrong if anything did."""
-    from nextstate.kernels.checks import CASES, TOLERANCES, measure_errors
-
     try:
         error, name = max(
             (error, name) for case in CASES[kernel] for name, error in measure_errors(case, device, dtype).items()
