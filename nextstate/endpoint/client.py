@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import openai
+from pydantic import ValidationError
 
-from nextstate.endpoint.cache import ReplyCache
+from nextstate.atomic import write_text
 from nextstate.endpoint.reply import (
     ContextFull,
     EndpointDown,
@@ -51,6 +52,18 @@ def _failure(status: int, said: str) -> RequestFailed:
     return kind(f"HTTP {status}: {said}")
 
 
+def _cache_file(folder: Path, key: str) -> Path:
+    """Each reply has its own file, written atomically, so processes can share a cache on any file system."""
+    return folder / key[:2] / f"{key}.json"
+
+
+def _read_cached(file: Path) -> Reply | None:
+    try:
+        return Reply.model_validate_json(file.read_bytes())
+    except (FileNotFoundError, ValidationError):
+        return None
+
+
 class Endpoint:
     def __init__(
         self,
@@ -82,7 +95,7 @@ class Endpoint:
         self._client = openai.AsyncOpenAI(
             base_url=self.url, api_key=self._key or "none", timeout=timeout, max_retries=retries
         )
-        self._cache = ReplyCache(cache) if cache else None
+        self._cache = cache
         self._identity = [model] if may_move else [self.url, model]
         self._slots = asyncio.Semaphore(concurrency)
         self._probing = asyncio.Lock()
@@ -167,7 +180,7 @@ class Endpoint:
             key = hex_digest([*self._identity, request])
             if key in self._running:
                 reply = await asyncio.shield(self._running[key])
-            elif self._cache and (kept := self._cache.get(key)):
+            elif self._cache and (kept := _read_cached(_cache_file(self._cache, key))):
                 reply = kept
             else:
                 self._running[key] = asyncio.create_task(self._send(request, key))
@@ -189,7 +202,7 @@ class Endpoint:
                 raise
             # The slot is held until the reply is on disk, so a kill loses at most `concurrency` replies.
             if self._cache and key:
-                await asyncio.to_thread(self._cache.put, key, reply)
+                await asyncio.to_thread(write_text, _cache_file(self._cache, key), reply.model_dump_json())
         self.usage.answered += 1
         return reply
 

@@ -1,26 +1,51 @@
-"""An LLM as the policy. It replies in plain text with a fenced action, so the server needs no tool calling."""
+"""An LLM as the policy, and its prompts, which never include a simulation instruction or hidden state.
+
+The LLM replies in plain text with a fenced action, so the server needs no tool calling.
+"""
 
 import re
 import threading
 from random import Random
+from typing import TYPE_CHECKING
+
+import jinja2
 
 from nextstate.data.markup import END_THINK
-from nextstate.endpoint.client import Endpoint
+from nextstate.data.trajectory import Trajectory
 from nextstate.endpoint.reply import RequestFailed
 from nextstate.endpoint.settings import SEEDS
-from nextstate.envs.briefing import NO_OUTPUT, prompt
 from nextstate.envs.environment import Environment, Opening
 from nextstate.envs.policy import Move, Moves, Outcome, phrase
 from nextstate.envs.real import EnvironmentFailed
 from nextstate.progress import notice
 
+if TYPE_CHECKING:  # the SDK is slow to import, and exporting needs only the prompts
+    from nextstate.endpoint.client import Endpoint
+
+GIVEN = "given"
+"""The tag of a turn that had happened before the agent began."""
+NO_OUTPUT = "(no output)"
+_PROMPTS = jinja2.Environment(
+    loader=jinja2.PackageLoader("nextstate.envs", "prompts"), undefined=jinja2.StrictUndefined, trim_blocks=True
+)
 MAX_REMINDERS = 2
 _FENCED = re.compile(r"^ *(`{3,})[^\n`]*\n(.*?)\n? *\1 *$", re.DOTALL | re.MULTILINE)
 _DONE = re.compile(r"\**DONE\b[*.:!]*")
 
 
+def prompt(name: str, **values: object) -> str:
+    return _PROMPTS.get_template(f"{name}.jinja").render(values).strip()
+
+
+def opening_for_agent(trajectory: Trajectory) -> Opening:
+    """Return the opening that an agent sees. Turns tagged `given` become part of its initial state."""
+    given = [turn for turn in trajectory.turns if GIVEN in turn.tags]
+    state = prompt("given", state=trajectory.initial_state, turns=given) if given else trajectory.initial_state
+    return Opening(state, trajectory.action_space, tools=trajectory.tools, meta=trajectory.meta)
+
+
 class Agent:
-    def __init__(self, endpoint: Endpoint, environment: Environment, turns: int) -> None:
+    def __init__(self, endpoint: "Endpoint", environment: Environment, turns: int) -> None:
         self._endpoint, self._environment, self._turns = endpoint, environment, turns
         self._lock = threading.Lock()
         self.unusable = 0

@@ -14,7 +14,7 @@ from typing import Any
 from nextstate.atomic import atomic_path, check_not_an_input
 from nextstate.data.actions import ActionError, ToolCall, parse_tool_call
 from nextstate.data.trajectory import Trajectory, Turn, open_bytes, read_trajectories
-from nextstate.envs.briefing import GIVEN, NO_OUTPUT, opening_for_agent, prompt
+from nextstate.envs.agent import GIVEN, NO_OUTPUT, opening_for_agent, prompt
 from nextstate.errors import UserError
 from nextstate.progress import notice, progress
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from random import Random
 
 from nextstate.data.trajectory import Trajectory, read_trajectories
-from nextstate.envs.briefing import GIVEN, opening_for_agent
+from nextstate.envs.agent import GIVEN, opening_for_agent
 from nextstate.envs.environment import Opening
 from nextstate.envs.isolated import Isolated
 from nextstate.envs.jobs import explorer, following

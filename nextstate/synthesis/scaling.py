@@ -18,7 +18,7 @@ from nextstate.atomic import check_not_an_input
 from nextstate.data.actions import plain
 from nextstate.data.gathering import gather_trajectories
 from nextstate.data.trajectory import Trajectory, Turn
-from nextstate.envs.briefing import GIVEN
+from nextstate.envs.agent import GIVEN
 from nextstate.envs.policy import WORDS, phrase
 from nextstate.envs.real import clip
 from nextstate.envs.recorder import produce

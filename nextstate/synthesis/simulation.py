@@ -20,8 +20,7 @@ from nextstate.progress import notice
 from nextstate.simulator.control import Control, named_control
 from nextstate.simulator.simulator import Simulator
 from nextstate.synthesis import recording
-from nextstate.synthesis.worlds.web import ByRule
-from nextstate.synthesis.worlds.world import World
+from nextstate.synthesis.worlds.world import ByRule, World
 
 
 @dataclass(frozen=True)
