@@ -4,11 +4,11 @@ import shutil
 
 import pytest
 
-from nextstate.data.markup import Prediction
 from nextstate.data.prepared import Prepared
 from nextstate.errors import UserError
 from nextstate.evaluation.curves import charts, read_metrics
 from nextstate.evaluation.settings import EvalSettings
+from nextstate.inference.world_model import Answer
 from nextstate.runs.report import evaluate_run
 
 SETTINGS = EvalSettings(trajectories=12, sampled_trajectories=10, samples=2, max_new_tokens=50)
@@ -30,7 +30,7 @@ class Stages:
             turn = query.trajectory.turns[query.turn]
             slips = "stateful" in turn.tags or random.Random(query.seed).random() < 0.2 * temperature
             answers = {"cpt": None, "sft": "wrong" if slips else turn.observation, "gspo": turn.observation}
-            yield index, Prediction(answers[self.name])
+            yield index, Answer(answers[self.name])
 
 
 @pytest.fixture
