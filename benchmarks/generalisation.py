@@ -15,11 +15,10 @@ from nextstate.atomic import write_json
 from nextstate.data.actions import kind_of
 from nextstate.data.prepared import find_prepared
 from nextstate.data.trajectory import read_trajectories
-from nextstate.evaluation.baselines import NearestTurn
+from nextstate.evaluation.baselines import NearestTurn, read_training_turns
 from nextstate.evaluation.results import every_turn, predict_and_judge
 from nextstate.evaluation.summary import figures
 from nextstate.evaluation.tables import cell
-from nextstate.evaluation.training_turns import read_training_turns
 from nextstate.inference.opening import open_generator
 from nextstate.inference.world_model import PromptedModel, Query
 from nextstate.scoring.judge import OfflineJudge

@@ -51,7 +51,7 @@ def evaluate(
     if not math.isfinite(timeout + (temperature or 0)):
         raise UserError("--timeout and --temperature take finite numbers")
     evaluation.evaluate(
-        evaluation.Options(
+        evaluation.EvalOptions(
             model,
             data,
             out,
@@ -80,7 +80,7 @@ def benchmark(
 ) -> None:
     """Write held-out trajectories as a benchmark in AgentWorldBench's format."""
     from nextstate.data.gathering import gather_trajectories
-    from nextstate.evaluation.benchmark_export import write_benchmark
+    from nextstate.evaluation.benchmark import write_benchmark
 
     counts = write_benchmark(gather_trajectories(data, seed, limit, out), out, seed)
     domains = ", ".join(f"{domain} {count:,}" for domain, count in sorted(counts.items()))
@@ -106,10 +106,10 @@ def improve_template(
     seed: Annotated[int, typer.Option(help="Decides the trajectories and the proposals.")] = 0,
 ) -> None:
     """Improve a system prompt: propose, score on held-out turns, revise. Run it again to resume."""
-    from nextstate.evaluation.improvement import Options, improve
+    from nextstate.evaluation.improvement import ImprovementOptions, improve
 
     improve(
-        Options(
+        ImprovementOptions(
             model=model,
             model_name=model_name,
             data=data,

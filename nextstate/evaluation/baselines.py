@@ -1,26 +1,96 @@
-"""Two world models that learn nothing: repeat the last observation, and answer as the nearest training turns did.
+"""Two baselines without a model: repeat the last observation, and answer as the nearest training turns did.
 
-Retrieval alone would lose every terminal turn on the echo, which would flatter a model. So where a neighbour's
+Plain retrieval would get the echo of every terminal turn wrong, which would flatter a model. So where a neighbour's
 action differs from the query's word for word, those words are swapped in its observation too, and the neighbours
-vote: from `rm a.txt`, the baseline knows what `rm b.txt` prints. What it cannot know is the episode's state.
+vote. From `rm a.txt` the baseline predicts what `rm b.txt` prints. It does not follow the episode's state.
 """
 
+import random
 import re
 from array import array
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
 
 import numpy as np
 
 from nextstate.data.actions import plain
-from nextstate.evaluation.training_turns import TrainingTurn, TrainingTurns, screen
+from nextstate.data.prepared import Prepared
+from nextstate.data.settings import Pool
+from nextstate.data.trajectory import Trajectory
+from nextstate.evaluation.results import TurnResult, predict_and_judge
+from nextstate.inference.stored import Journaled
 from nextstate.inference.world_model import Answer, Query, WorldModel
+from nextstate.progress import progress
+from nextstate.scoring.judge import OfflineJudge
 
+MAX_TURNS = 250_000
+MAX_CHARACTERS = 256_000_000
+_TRAINING_POOLS: tuple[Pool, ...] = ("cpt", "sft", "rl")
 NEIGHBOURS = 15
 _MAX_TOKENS = 48
 _WORD = re.compile(r"\w+")
 _TOKEN = re.compile(r"\w+|[^\w\s]")
+
+
+@dataclass(frozen=True, slots=True)
+class TrainingTurn:
+    domain: str
+    action: str
+    observation: str
+    previous: str
+    """The state or observation before the action."""
+
+
+@dataclass
+class TrainingTurns:
+    """The turns that a run trained on, up to a bound."""
+
+    turns: list[TrainingTurn] = field(default_factory=list)
+    complete: bool = True
+    """False if the pools outgrew the bound, and these are a random sample of their trajectories."""
+    stamp: str = ""
+    """Changes when the turns do."""
+    _contents: set[int] = field(default_factory=set)
+
+    def add(self, trajectory: Trajectory) -> None:
+        self._contents.add(_content(trajectory))
+        for index, turn in enumerate(trajectory.turns):
+            self.turns.append(TrainingTurn(trajectory.domain, turn.action, turn.observation, screen(trajectory, index)))
+
+    def __contains__(self, trajectory: Trajectory) -> bool:
+        return _content(trajectory) in self._contents
+
+
+def screen(trajectory: Trajectory, turn: int) -> str:
+    """What the environment showed last before `turn`."""
+    return trajectory.turns[turn].state or (trajectory.turns[turn - 1].observation if turn else "")
+
+
+def read_training_turns(prepared: Prepared) -> TrainingTurns:
+    pools = [prepared.pool(name) for name in _TRAINING_POOLS if prepared.size(name)]
+    total = sum(map(len, pools))
+    places = random.Random(0).sample(range(total), min(total, MAX_TURNS))
+    training, characters = TrainingTurns(complete=len(places) == total, stamp=prepared.fingerprint), 0
+    with progress("Reading the training turns", len(places)) as advance:
+        for place in places:
+            if len(training.turns) >= MAX_TURNS or characters >= MAX_CHARACTERS:
+                training.complete = False
+                break
+            for pool in pools:
+                if place < len(pool):
+                    break
+                place -= len(pool)
+            training.add(trajectory := pool[place])
+            characters += sum(len(turn.action) + len(turn.observation) + len(turn.state) for turn in trajectory.turns)
+            advance()
+    return training
+
+
+def _content(trajectory: Trajectory) -> int:
+    return hash(tuple((turn.action, turn.observation) for turn in trajectory.turns))
 
 
 class RepeatLast(WorldModel):
@@ -63,7 +133,7 @@ class NearestTurn(WorldModel):
 
 
 class _Index:
-    """Turns by the Jaccard index of their features, through an inverted index."""
+    """An inverted index that ranks turns by the weighted Jaccard index of their features."""
 
     def __init__(self, turns: list[TrainingTurn]):
         self._turns = turns
@@ -88,7 +158,7 @@ class _Index:
 
 
 def _features(action: str, previous: str) -> Counter[int]:
-    """Hashed, with their weights. Rare words get no extra weight: they are names, which `_adapt` replaces."""
+    """Hashed features and their weights. Rare words get no extra weight: they are names, which `_adapt` replaces."""
     text = plain(action)
     tokens = _TOKEN.findall(text[:2000])[:_MAX_TOKENS]
     features = Counter(map(hash, set(tokens)))
@@ -108,3 +178,14 @@ def _adapt(turn: TrainingTurn, action: str) -> str:
     if any(old != new for old, new in swaps.items()):
         pieces = [_WORD.sub(lambda word: swaps.get(word[0], word[0]), piece) for piece in pieces]
     return ours.join(pieces)
+
+
+def score_baselines(
+    queries: Sequence[Query], training: TrainingTurns | None, journals: Path
+) -> dict[str, list[TurnResult] | None]:
+    """Each baseline's results under the offline rubric. The nearest turn's are None without training turns."""
+    judge, nearest = OfflineJudge(), None
+    if training and training.turns:
+        model = Journaled(NearestTurn.name, partial(NearestTurn, training), training.stamp, journals / "nearest.jsonl")
+        nearest = predict_and_judge(model, queries, judge)
+    return {RepeatLast.name: predict_and_judge(RepeatLast(), queries, judge), NearestTurn.name: nearest}

@@ -1,16 +1,21 @@
-"""AgentWorldBench: reading its rows, asking them in its own framing, and its lenient reading of an answer."""
+"""AgentWorldBench's format: read its rows, prompt and parse as its script does, and write trajectories as rows."""
 
+import json
+import random
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TextIO
 
 from pydantic import BaseModel, ValidationError, field_validator, model_validator
 
+from nextstate.atomic import atomic_path
 from nextstate.data.importers.containers import read_records
 from nextstate.data.importers.records import BadRecord
 from nextstate.data.markup import END_OBSERVATION, END_THINK, OBSERVATION, THINK
+from nextstate.data.messages import Messages
 from nextstate.data.trajectory import Trajectory, Turn
 from nextstate.errors import UserError, describe_invalid
 from nextstate.hashing import digest
@@ -23,16 +28,18 @@ MAX_NEW_TOKENS = 32_768
 STATE, ACTION, RESPONSE = "**Current State:**", "**Action:**", "**Environment Observation:**"
 _ROW = "agentworldbench"
 _JUDGED = {*DIMENSIONS, "total_score", "failed", "error_message", "gen", "nextstate"}
+_MIDDLE_TURNS = 3
+_MESSAGES = Messages("full")
 
 
-class Row(BaseModel):
+class BenchmarkRow(BaseModel):
     task: str
     system_str: str
     prompt: list[str]
     response: list[str]
     turn_idx: int
     tags: list[str] = []
-    """Ours: the published rows have none."""
+    """Our addition: the published rows have no tags."""
 
     @field_validator("prompt", "response", mode="before")
     @classmethod
@@ -53,12 +60,12 @@ def holds_rows(path: Path) -> bool:
 
 
 def read_rows(path: Path, seed: int) -> Iterator[Query]:
-    """One query a row. Its trajectory serves the judge, and carries the row as it stands for the model."""
+    """One query a row. The judge sees its trajectory, and the model sees the original row, kept in `meta`."""
     for place, record in read_records(path, lambda cells: False):
         if isinstance(record, BadRecord):
             raise UserError(f"{path}:{place}: {record}")
         try:
-            row = Row.model_validate(record)
+            row = BenchmarkRow.model_validate(record)
         except ValidationError as error:
             raise UserError(f"{path}:{place}: not an AgentWorldBench row: {describe_invalid(error)}") from None
         turns = [_turn(row.prompt[index], row.response[index]) for index in range(row.turn_idx)]
@@ -79,7 +86,7 @@ def row_of(query: Query) -> dict[str, Any]:
 
 
 def messages(query: Query) -> list[dict[str, str]]:
-    row = Row.model_validate(row_of(query))
+    row = BenchmarkRow.model_validate(row_of(query))
     chat = [{"role": "system", "content": row.system_str}] if row.system_str else []
     for prompt, response in zip(row.prompt[: query.turn], row.response, strict=False):
         chat += [{"role": "user", "content": prompt}, {"role": "assistant", "content": response}]
@@ -107,7 +114,7 @@ def _turn(prompt: str, response: str) -> Turn:
 
 
 class BenchmarkFraming(PromptedModel):
-    """A world model that is asked each row in the benchmark's words, with none of ours."""
+    """Prompts the model with each row's own messages, without our template."""
 
     def prompts(self, queries: Sequence[Query]) -> Iterator[list[dict[str, str]]]:
         return map(messages, queries)
@@ -117,3 +124,51 @@ class BenchmarkFraming(PromptedModel):
         raw = (THINK if generation.thinking else "") + generation.text
         error = generation.error or ("" if raw else "the model wrote no answer")  # as in the benchmark's script
         return Answer(extract(raw) if raw else None, generation.reasoning, raw, generation.truncated, error)
+
+
+def write_benchmark(trajectories: Iterable[Trajectory], out: Path, seed: int) -> Counter[str]:
+    """Write one `<domain>_test.jsonl` a domain, and return how many rows each has."""
+    if out.is_file() or any(out.glob("*_test.jsonl")):
+        raise UserError(f"--out {out} is a file or holds a benchmark already. Name a new folder")
+    counts: Counter[str] = Counter()
+    files: dict[str, TextIO] = {}
+    with ExitStack() as stack:
+        for trajectory in trajectories:
+            domain = re.sub(r"[^\w-]", "_", trajectory.domain)[:100]
+            if domain not in files:
+                scratch = stack.enter_context(atomic_path(out / f"{domain}_test.jsonl"))
+                files[domain] = stack.enter_context(scratch.open("w", encoding="utf-8"))
+            for row in _rows(trajectory, domain, seed):
+                files[domain].write(json.dumps(row) + "\n")
+                counts[domain] += 1
+    return counts
+
+
+def _rows(trajectory: Trajectory, domain: str, seed: int) -> Iterator[dict[str, Any]]:
+    """The first turn, the last, and three between them."""
+    turns = trajectory.turns
+    middle = range(1, len(turns) - 1)
+    drawn = random.Random(digest(seed, trajectory.id)).sample(middle, min(len(middle), _MIDDLE_TURNS))
+    prompts = [_prompt(number, turn) for number, turn in enumerate(turns, 1)]
+    responses = [f"{RESPONSE}\n{_MESSAGES.markup.escape(turn.observation)}" for turn in turns]
+    for index in sorted({0, *drawn, len(turns) - 1}):
+        yield {
+            "task": domain,
+            "id": trajectory.id,
+            "system_str": _MESSAGES.system(trajectory),
+            "prompt": prompts[: index + 1],
+            "response": responses[: index + 1],
+            "current_prompt": prompts[index],
+            "turn_idx": index + 1,
+            "total_turns": len(turns),
+            "tags": turns[index].tags,
+        }
+
+
+def _prompt(number: int, turn: Turn) -> str:
+    parts = [f"### Turn {number}"]
+    if turn.instruction:
+        parts += ["**Simulation Instruction:**", turn.instruction]
+    if turn.state:
+        parts += [STATE, turn.state]
+    return _MESSAGES.markup.escape("\n".join([*parts, ACTION, "```", turn.action, "```"]))

@@ -1,34 +1,66 @@
-"""`nextstate eval`: one model on any data, with any judge."""
+"""`nextstate eval`: score one model on any data with any judge, also on its own predictions or against another."""
 
-from collections.abc import Callable
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+from nextstate.data.gathering import files_of, gather_trajectories, is_run
 from nextstate.data.messages import Template
 from nextstate.data.prepared import find_prepared
+from nextstate.data.trajectory import Turn
 from nextstate.errors import UserError
 from nextstate.evaluation import benchmark, outputs
-from nextstate.evaluation.baselines import NearestTurn, RepeatLast
-from nextstate.evaluation.comparison import Earlier
-from nextstate.evaluation.inputs import Inputs, read_inputs
-from nextstate.evaluation.results import Result, predict_and_judge, rejudge
-from nextstate.evaluation.rollout import SelfFed, by_depth
-from nextstate.evaluation.summary import Figures, summarise
-from nextstate.evaluation.training_turns import read_training_turns
+from nextstate.evaluation.baselines import read_training_turns, score_baselines
+from nextstate.evaluation.results import TurnResult, every_turn, key_of, predict_and_judge, rejudge
+from nextstate.evaluation.summary import Figures, figures, grouped, paired, summarise
+from nextstate.hashing import digest
 from nextstate.inference.opening import open_generator
-from nextstate.inference.stored import Journaled, journaled
-from nextstate.inference.world_model import PromptedModel, WorldModel
+from nextstate.inference.stored import journaled
+from nextstate.inference.world_model import Answer, PromptedModel, Query, WorldModel
 from nextstate.scoring.judge import Judge, OfflineJudge
 
 VERSION = 1
 _ROWS_BESIDE_AN_LLM_JUDGE = 300
+_DEPTHS = (1, 2, 3, 4, 5, 7, 9, 13, 17, 25, 33, 65)
+"""The first turn of each band of depth in `--rollout`."""
 
 
 @dataclass(frozen=True)
-class Options:
+class EvalInputs:
+    queries: list[Query]
+    is_benchmark: bool
+
+
+def read_inputs(names: Sequence[str], seed: int, limit: int | None, out: Path) -> EvalInputs:
+    """`limit` keeps that many trajectories, chosen by the seed."""
+    files = {name: _benchmark_files(name, out) for name in names}
+    if not any(files.values()):
+        return EvalInputs(every_turn(gather_trajectories(names, seed, limit, out), seed), is_benchmark=False)
+    if others := [name for name in names if not files[name]]:
+        raise UserError(f"{others[0]} holds no AgentWorldBench rows, but other DATA does. Evaluate the two apart")
+    paths = dict.fromkeys(path.resolve() for found in files.values() for path in found)
+    queries = [query for path in paths for query in benchmark.read_rows(path, seed)]
+    kept = set(sorted({query.trajectory.id for query in queries}, key=lambda name: digest(seed, name))[:limit])
+    return EvalInputs([query for query in queries if query.trajectory.id in kept], is_benchmark=True)
+
+
+def _benchmark_files(name: str, out: Path) -> list[Path]:
+    if is_run(name):
+        return []
+    paths = [source.path for source in files_of(name, out) if source.path.is_file()]
+    published = [path for path in paths if path.name.endswith("_test.jsonl")]
+    if any(map(benchmark.holds_rows, published)):
+        return published
+    return paths if paths and all(map(benchmark.holds_rows, paths)) else []
+
+
+@dataclass(frozen=True)
+class EvalOptions:
     """The command's flags. `nextstate eval --help` describes them."""
 
     model: str
@@ -59,7 +91,7 @@ class Options:
         return {"concurrency": self.concurrency, "timeout": self.timeout, "cache": self.out / "cache"}
 
 
-def evaluate(options: Options) -> Figures:
+def evaluate(options: EvalOptions) -> Figures:
     """Write the outputs, print the tables, and return what `scores.json` holds."""
     inputs = read_inputs(options.data, options.seed, options.limit, options.out)
     if options.rollout and inputs.is_benchmark:
@@ -72,7 +104,7 @@ def evaluate(options: Options) -> Figures:
     with ExitStack() as stack:
         servers: dict[str, Callable[[], Figures]] = {}
         judge = _open_judge(options, inputs, stack, servers)
-        earlier = Earlier(options.against, inputs.queries, judge.name) if options.against else None
+        earlier = EarlierEvaluation(options.against, inputs.queries, judge.name) if options.against else None
         model = _open_model(options, inputs, stack, servers)
         options.out.mkdir(parents=True, exist_ok=True)
         results = predict_and_judge(model, inputs.queries, judge, temperature, max_new_tokens)
@@ -102,7 +134,9 @@ def evaluate(options: Options) -> Figures:
     return scores
 
 
-def _open_judge(options: Options, inputs: Inputs, stack: ExitStack, servers: dict[str, Callable[[], Figures]]) -> Judge:
+def _open_judge(
+    options: EvalOptions, inputs: EvalInputs, stack: ExitStack, servers: dict[str, Callable[[], Figures]]
+) -> Judge:
     if not options.judge or not options.judge_model:
         return OfflineJudge()
     from nextstate.endpoint.client import Endpoint  # the SDK is slow to import
@@ -117,7 +151,7 @@ def _open_judge(options: Options, inputs: Inputs, stack: ExitStack, servers: dic
 
 
 def _open_model(
-    options: Options, inputs: Inputs, stack: ExitStack, servers: dict[str, Callable[[], Figures]]
+    options: EvalOptions, inputs: EvalInputs, stack: ExitStack, servers: dict[str, Callable[[], Figures]]
 ) -> WorldModel:
     generator = open_generator(options.model, options.model_name, options.template, **options.connection)
     if usage := stack.enter_context(generator).usage:
@@ -126,19 +160,88 @@ def _open_model(
     return journaled(framing(generator), options.out / "cache" / "model.jsonl")
 
 
-def _baselines(options: Options, inputs: Inputs, results: list[Result]) -> Figures:
-    """The baselines would treble an LLM judge's bill, so they meet the model under the offline rubric, on a sample."""
-    judge, found = OfflineJudge(), {}
+def _baselines(options: EvalOptions, inputs: EvalInputs, results: list[TurnResult]) -> Figures:
+    """Score the baselines. They would treble an LLM judge's cost, so the offline rubric then compares a sample."""
+    found: Figures = {}
     if options.judge:
-        results = rejudge(sorted(results, key=lambda result: result.query.seed)[:_ROWS_BESIDE_AN_LLM_JUDGE], judge)
-        found["offline"] = summarise(results)
-    queries = [result.query for result in results]
-    baselines = {RepeatLast.name: summarise(predict_and_judge(RepeatLast(), queries, judge)), NearestTurn.name: None}
+        sample = sorted(results, key=lambda result: result.query.seed)[:_ROWS_BESIDE_AN_LLM_JUDGE]
+        found["offline"] = summarise(results := rejudge(sample, OfflineJudge()))
     prepared = find_prepared(Path(options.model))
-    if not prepared or not (training := read_training_turns(prepared)).turns:
-        return {**found, "baselines": baselines}
-    journal = options.out / "cache" / "nearest.jsonl"
-    nearest = Journaled(NearestTurn.name, partial(NearestTurn, training), prepared.fingerprint, journal)
-    baselines[NearestTurn.name] = summarise(predict_and_judge(nearest, queries, judge))
-    trained_on = sum(query.trajectory in training for query in inputs.queries if query.turn == 0)
-    return {**found, "baselines": baselines, "trained_on": trained_on}
+    training = read_training_turns(prepared) if prepared else None
+    baselines = score_baselines([result.query for result in results], training, options.out / "cache")
+    found["baselines"] = {name: rows and summarise(rows) for name, rows in baselines.items()}
+    if training and training.turns:
+        found["trained_on"] = sum(query.trajectory in training for query in inputs.queries if query.turn == 0)
+    return found
+
+
+class EarlierEvaluation:
+    """The results in an earlier `--out` folder, for a paired comparison."""
+
+    def __init__(self, folder: Path, queries: Sequence[Query], judge: str):
+        """Raise before any prediction is made if the two evaluations are not comparable."""
+        try:
+            scores = json.loads((folder / "scores.json").read_bytes())
+            self._model, their_judge = scores["model"], scores["judge"]
+            with (folder / "predictions.jsonl").open("rb") as lines:
+                outcomes = (row.get("nextstate", row) for row in map(json.loads, lines))
+                self._rows = {
+                    row["key"]: SimpleNamespace(score=float(row["score"]), exact=float(row["exact"]))
+                    for row in outcomes
+                }
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
+            raise UserError(f"--against {folder}: name the --out folder of a finished `nextstate eval`") from None
+        if their_judge != judge:
+            raise UserError(f"{folder} was judged by {their_judge}, not {judge}. Use the same judge for both")
+        if missing := sum(key_of(query) not in self._rows for query in queries):
+            raise UserError(
+                f"{folder} lacks {missing:,} of these {len(queries):,} turns. Use the same DATA, --limit and --seed"
+            )
+
+    def compare(self, results: Sequence[TurnResult]) -> Figures:
+        domains = grouped(results, lambda result: [result.domain])
+        by_domain = {name: self._paired(rows) for name, rows in domains.items()}
+        return {"against": self._model, **self._paired(results), "domains": by_domain}
+
+    def _paired(self, results: Sequence[TurnResult]) -> Figures:
+        return paired(results, [self._rows[key_of(result.query)] for result in results])
+
+
+class SelfFed(WorldModel):
+    """Replays the recorded actions on the model's own observations. It needs a query for every turn."""
+
+    def __init__(self, model: WorldModel):
+        self.name, self._model = f"{model.name} on its own predictions", model
+
+    def predict(
+        self, queries: Sequence[Query], temperature: float = 0.0, max_new_tokens: int | None = None
+    ) -> Iterator[tuple[int, Answer]]:
+        depths = defaultdict(list)
+        for index, query in enumerate(queries):
+            depths[query.turn].append(index)
+        histories: dict[int, list[Turn]] = defaultdict(list)
+        for depth, indexes in sorted(depths.items()):
+            asked = []
+            for query in (queries[index] for index in indexes):
+                turn, history = query.trajectory.turns[depth], histories[id(query.trajectory)]
+                # A recorded state after the first would put the episode back on the real track.
+                history.append(turn.model_copy(update={"observation": "", "state": "" if depth else turn.state}))
+                asked.append(Query(query.trajectory.model_copy(update={"turns": list(history)}), depth, query.seed))
+            for place, prediction in self._model.predict(asked, temperature, max_new_tokens):
+                history = histories[id(queries[indexes[place]].trajectory)]
+                history[-1] = history[-1].model_copy(update={"observation": prediction.observation or ""})
+                yield indexes[place], prediction
+
+
+def by_depth(real: Sequence[TurnResult], own: Sequence[TurnResult]) -> list[Figures]:
+    """The same turns with the real history and with the model's own, in bands of depth."""
+
+    def band(result: TurnResult) -> list[int]:
+        return [max(first for first in _DEPTHS if first <= result.query.turn + 1)]
+
+    bands, fed = [], grouped(own, band)
+    for first, rows in grouped(real, band).items():
+        last = max(result.query.turn + 1 for result in rows)
+        label = f"{first}-{last}" if last > first else str(first)
+        bands.append({"turns": label, "real": figures(rows), "own": figures(fed[first])})
+    return bands

@@ -1,9 +1,11 @@
-"""`nextstate improve-template`: propose a task description, score it on held-out turns, keep it if better, revise.
+"""`nextstate improve-template`: propose a task description, score it on held-out turns, keep it if better, repeat.
 
 Trajectories are split three ways. The writer sees mistakes on the first part, and the second chooses between its
-proposals. The best of many is flattered by the part that chose it, so the third alone says what was gained.
+proposals. The winner's score on the second is biased upwards, so the reported gain comes from the third.
 """
 
+import random
+import re
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -14,15 +16,16 @@ from nextstate import printing
 from nextstate.atomic import write_json, write_text
 from nextstate.data import system_prompt
 from nextstate.data.gathering import gather_trajectories
+from nextstate.data.markup import END_THINK
 from nextstate.data.pools import task_hash
 from nextstate.data.system_prompt import Template
 from nextstate.data.trajectory import Trajectory
 from nextstate.endpoint.client import Endpoint
-from nextstate.endpoint.reply import Usage
+from nextstate.endpoint.reply import RequestFailed, Usage
+from nextstate.endpoint.settings import SEEDS
 from nextstate.errors import UserError
 from nextstate.evaluation import tables
-from nextstate.evaluation.proposals import NoProposal, Writer, task_of, with_task
-from nextstate.evaluation.results import Result, every_turn, predict_and_judge
+from nextstate.evaluation.results import TurnResult, every_turn, predict_and_judge
 from nextstate.evaluation.summary import Figures, paired, summarise
 from nextstate.hashing import digest
 from nextstate.inference.opening import open_generator
@@ -30,14 +33,80 @@ from nextstate.inference.stored import journaled
 from nextstate.inference.world_model import PromptedModel, Query
 from nextstate.progress import notice
 from nextstate.scoring.judge import Judge, OfflineJudge
-from nextstate.scoring.llm_judge import LlmJudge
+from nextstate.scoring.llm_judge import LlmJudge, Quote, quote_history, quoted
 
+MOST_CHARACTERS = 4000
+"""The longest proposal allowed, since every prompt in training and in use will include it."""
+_TASK = re.compile(r"(\{%-?\s*block task\s*-?%\}\n?)(.*?)(\n?\{%-?\s*endblock(?: task)?\s*-?%\})", re.DOTALL)
+_OPENING = re.compile(r"\{(?=[{%#])")
+_LITERAL_BRACE = '{{ "{" }}'
+_MISSES, _QUOTES_A_MISS, _QUOTE_CHARACTERS, _FAILURES_SHOWN = 8, 5, 1500, 3
 VERSION = 1
-_Score = Callable[[Template, list[Query]], list[Result]]
+_Score = Callable[[Template, list[Query]], list[TurnResult]]
+
+
+class NoProposal(Exception):
+    """The round is recorded with this reason, and the search goes on."""
+
+
+def task_of(template: Template) -> str:
+    if not (found := _TASK.search(system_prompt.source(template))):
+        raise UserError(
+            "this template has no {% block task %} to improve. Start from full, or put that around its prose"
+        )
+    return found[2].replace(_LITERAL_BRACE, "{")
+
+
+def with_task(template: Template, task: str) -> Template:
+    """Replace the task description. A model wrote `task`, so Jinja syntax in it is escaped."""
+    literal = _OPENING.sub(_LITERAL_BRACE, task)
+    return _TASK.sub(
+        lambda found: f"{{% block task %}}\n{literal}\n{{% endblock %}}", system_prompt.source(template), 1
+    )
+
+
+@dataclass(frozen=True)
+class TemplateWriter:
+    """The model that is asked for better task descriptions."""
+
+    endpoint: Endpoint
+
+    def propose(self, task: str, results: Sequence[TurnResult], rejected: Sequence[str], seed: int) -> str:
+        """A revision of `task`, given the mistakes that it led to, and the revisions that did no better."""
+        missed = [result for result in results if not result.passed and not result.failed]
+        if not missed:
+            raise NoProposal("no mistake is left to learn from")
+        worst = sorted(missed, key=lambda result: result.score)[: 3 * _MISSES]
+        drawn = random.Random(seed).sample(worst, min(len(worst), _MISSES))
+        cases = [quote for number, result in enumerate(drawn, 1) for quote in _miss(number, result)]
+        tried = [("a revision that did no better", text) for text in rejected[-_FAILURES_SHOWN:]]
+        question = quoted("revise.jinja", [("the present description", task), *tried], cases)
+        try:
+            reply = self.endpoint.ask([{"role": "user", "content": question}], temperature=1.0, seed=seed % SEEDS)
+        except RequestFailed as error:
+            raise NoProposal(f"the writer failed: {error}") from None
+        _, opened, rest = reply.content.rpartition(END_THINK)[2].rpartition("<description>")
+        proposal, closed, _ = rest.partition("</description>")
+        if not (opened and closed and proposal.strip()):
+            raise NoProposal("the writer gave no tagged description")
+        if len(proposal) > MOST_CHARACTERS:
+            raise NoProposal(f"the proposal had more than {MOST_CHARACTERS:,} characters")
+        return proposal.strip().replace("\r\n", "\n")
+
+
+def _miss(number: int, result: TurnResult) -> list[Quote]:
+    prediction = result.answer.observation
+    answer = ("prediction", prediction) if prediction is not None else ("answer without tags", result.answer.raw)
+    quotes = [*quote_history(result.case, setting=False)[-_QUOTES_A_MISS:], ("ground truth", result.case.truth), answer]
+    return [(f"mistake {number}, {name}", _cut(text)) for name, text in quotes]
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= _QUOTE_CHARACTERS else text[:_QUOTE_CHARACTERS] + " [cut]"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
+class ImprovementOptions:
     """The command's flags. `nextstate improve-template --help` describes them."""
 
     model: str
@@ -56,7 +125,7 @@ class Options:
     seed: int
 
 
-def improve(options: Options) -> Figures:
+def improve(options: ImprovementOptions) -> Figures:
     """Write `template.jinja` and `rounds.json`, print the gain, and return what `rounds.json` holds."""
     if bool(options.judge) != bool(options.judge_model):
         raise UserError("an LLM judge needs both --judge URL and --judge-model NAME")
@@ -77,14 +146,14 @@ def improve(options: Options) -> Figures:
             servers[role] = endpoint.usage
             return endpoint
 
-        writer = Writer(connect(options.writer, options.writer_model, "writer"))
+        writer = TemplateWriter(connect(options.writer, options.writer_model, "writer"))
         judge: Judge = (
             LlmJudge(connect(options.judge, options.judge_model, "judge")) if options.judge else OfflineJudge()
         )
         if generator.usage:
             servers["model"] = generator.usage
 
-        def score(template: Template, queries: list[Query]) -> list[Result]:
+        def score(template: Template, queries: list[Query]) -> list[TurnResult]:
             model = journaled(PromptedModel(generator, template), options.out / "cache" / f"{digest(template)}.jsonl")
             results = predict_and_judge(model, queries, judge, 0.0, options.max_new_tokens)
             if all(result.failed for result in results):
@@ -93,7 +162,6 @@ def improve(options: Options) -> Figures:
 
         best, rounds = _search(start, score, writer, shown, choosing, options)
         before, after = score(start, testing), score(best, testing)
-    earlier = {name: [float(getattr(result, name)) for result in before] for name in ("score", "exact")}
     report = {
         "version": VERSION,
         "model": options.model_name or options.model,
@@ -101,7 +169,7 @@ def improve(options: Options) -> Figures:
         "judge": judge.name,
         "rows": {"shown": len(shown), "choosing": len(choosing), "testing": len(testing)},
         "rounds": rounds,
-        "test": {**paired(after, earlier, by_domain=True), "failed": sum(each.failed for each in (*before, *after))},
+        "test": {**paired(after, before), "failed": sum(each.failed for each in (*before, *after))},
         "servers": {role: usage.model_dump() for role, usage in servers.items()},
     }
     write_text(target, best)
@@ -111,7 +179,7 @@ def improve(options: Options) -> Figures:
 
 
 def _split(trajectories: Sequence[Trajectory], seed: int) -> list[list[Trajectory]]:
-    """By task, so that no episode's twin is in another part."""
+    """Split into three parts by task, so that episodes of one task stay together."""
     tasks = sorted({task_hash(trajectory) for trajectory in trajectories}, key=lambda task: digest(seed, task))
     if len(tasks) < 3:
         raise UserError(
@@ -122,7 +190,12 @@ def _split(trajectories: Sequence[Trajectory], seed: int) -> list[list[Trajector
 
 
 def _search(
-    best: Template, score: _Score, writer: Writer, shown: list[Query], choosing: list[Query], options: Options
+    best: Template,
+    score: _Score,
+    writer: TemplateWriter,
+    shown: list[Query],
+    choosing: list[Query],
+    options: ImprovementOptions,
 ) -> tuple[Template, list[Figures]]:
     def trial(template: Template) -> Figures:
         summary = summarise(score(template, choosing))

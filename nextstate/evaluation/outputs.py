@@ -1,4 +1,4 @@
-"""What `nextstate eval` leaves in its folder and prints."""
+"""The files that `nextstate eval` writes, and the tables that it prints."""
 
 import json
 from collections.abc import Iterable
@@ -9,14 +9,14 @@ from nextstate.atomic import atomic_path, write_json
 from nextstate.endpoint.reply import Usage
 from nextstate.evaluation import benchmark, examples, tables
 from nextstate.evaluation.page import write_page
-from nextstate.evaluation.results import Result
+from nextstate.evaluation.results import TurnResult
 from nextstate.evaluation.summary import Figures
 
 _EXAMPLES = 12
 
 
-def write(out: Path, scores: Figures, results: list[Result]) -> None:
-    """`scores.json` comes last, so its presence means that the rest belongs to it."""
+def write(out: Path, scores: Figures, results: list[TurnResult]) -> None:
+    """Write `scores.json` last, so that a folder that has it is complete."""
     (out / "scores.json").unlink(missing_ok=True)
     (out / "judged.jsonl").unlink(missing_ok=True)
     if scores["framing"] == "agentworldbench":
@@ -53,7 +53,7 @@ def show(out: Path, scores: Figures) -> None:
         f"\nOverall {scores['overall']:.2f} (mean of domains), {scores['overall_by_row']:.2f} (mean of rows), "
         f"judged by {scores['judge']}."
     )
-    for line in (tables.mishaps(scores), *_remarks(scores), f"Report: {out / 'report.html'}"):
+    for line in (tables.unusable_answers(scores), *_remarks(scores), f"Report: {out / 'report.html'}"):
         printing.say(line)
 
 
@@ -64,7 +64,7 @@ def _headline(scores: Figures) -> printing.Table:
 
 
 def _remarks(scores: Figures) -> list[str]:
-    """Whatever a reader must know before quoting the figures."""
+    """Warnings and caveats about the figures."""
     remarks = []
     if scores["framing"] == "agentworldbench" and not scores["judge_prompts"]:
         remarks.append(
@@ -77,7 +77,7 @@ def _remarks(scores: Figures) -> list[str]:
         )
     remarks += [f"{count:,} failed: {message}" for message, count in scores["errors"].items()]
     if "rollout" in scores:
-        remarks.append(f"Fed its own predictions. {tables.mishaps(scores['rollout'])}")
+        remarks.append(f"Fed its own predictions. {tables.unusable_answers(scores['rollout'])}")
     if scores.get("trained_on"):
         remarks.append(
             f"Warning: {scores['trained_on']:,} of these trajectories are in the model's training pools. "
@@ -89,11 +89,11 @@ def _remarks(scores: Figures) -> list[str]:
     return remarks
 
 
-def _benchmark_row(result: Result) -> Figures:
+def _benchmark_row(result: TurnResult) -> Figures:
     return {**benchmark.row_of(result.query), "gen": result.answer.raw, "nextstate": result.outcome()}
 
 
 def _write_lines(path: Path, rows: Iterable[Figures]) -> None:
-    """In ASCII, so that no reader splits a line at U+2028."""
+    """Write JSON Lines in ASCII, so that no reader splits a line at U+2028."""
     with atomic_path(path) as scratch, scratch.open("w") as file:
         file.writelines(json.dumps(row) + "\n" for row in rows)

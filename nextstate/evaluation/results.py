@@ -1,4 +1,4 @@
-"""Predicting and judging turns, and the result of one."""
+"""Predict and judge turns. A `TurnResult` holds one turn's answer and marks."""
 
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -20,7 +20,7 @@ _UNJUDGED_AT_MOST = 1024  # each holds its prompt in memory
 
 
 @dataclass(frozen=True)
-class Result:
+class TurnResult:
     query: Query
     answer: Answer
     scores: Marks | None
@@ -87,13 +87,13 @@ class Result:
 
 
 def key_of(query: Query) -> str:
-    """The same for the same turn in any evaluation."""
+    """An id of the turn that is the same in every evaluation."""
     trajectory, turn = query.trajectory, query.trajectory.turns[query.turn]
     return f"{digest(trajectory.domain, trajectory.id, query.turn, turn.action, turn.observation):016x}"
 
 
 def every_turn(trajectories: Iterable[Trajectory], seed: int, samples: int = 1) -> list[Query]:
-    """A query's seed depends on its turn alone, so two models are sampled with the same random numbers."""
+    """Queries for all turns. Seeds depend on the turn alone, so two models get the same random numbers."""
     return [
         Query(trajectory, turn, digest(seed, trajectory.id, turn, sample))
         for trajectory in trajectories
@@ -108,9 +108,9 @@ def predict_and_judge(
     judge: Judge,
     temperature: float = 0.0,
     max_new_tokens: int | None = None,
-) -> list[Result]:
+) -> list[TurnResult]:
     """One result a query, in their order. Each answer goes to the judge while later ones are being written."""
-    results: dict[int, Result] = {}
+    results: dict[int, TurnResult] = {}
     judging: deque[tuple[int, Answer, Future[Marks | None] | None]] = deque()
 
     with progress(f"Evaluating {model.name}", len(queries)) as advance:
@@ -118,7 +118,7 @@ def predict_and_judge(
         def collect(leave: int) -> None:
             while judging and (len(judging) > leave or judging[0][2] is None or judging[0][2].done()):
                 index, answer, verdict = judging.popleft()
-                results[index] = Result(queries[index], answer, verdict.result() if verdict else None)
+                results[index] = TurnResult(queries[index], answer, verdict.result() if verdict else None)
                 advance()
 
         for index, answer in model.predict(queries, temperature, max_new_tokens):
@@ -130,5 +130,5 @@ def predict_and_judge(
     return [results[index] for index in range(len(queries))]
 
 
-def rejudge(results: Iterable[Result], judge: Judge) -> list[Result]:
+def rejudge(results: Iterable[TurnResult], judge: Judge) -> list[TurnResult]:
     return [row if row.answer.error else replace(row, scores=judge.submit(row.case).result()) for row in results]

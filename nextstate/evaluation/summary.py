@@ -1,11 +1,11 @@
 """From results to the figures of `scores.json`: by domain, by tag, on the rule-based axes, and the worst actions."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from nextstate.data.actions import kind_of
-from nextstate.evaluation.results import Result
+from nextstate.evaluation.results import TurnResult
 from nextstate.scoring.intervals import estimate
 from nextstate.scoring.rubric import DIMENSIONS
 
@@ -20,7 +20,7 @@ _WORST_AT_LEAST = 3
 _Name = TypeVar("_Name", str, tuple[str, str], int)
 
 
-def summarise(results: Sequence[Result]) -> Figures:
+def summarise(results: Sequence[TurnResult]) -> Figures:
     """`overall` and the dimensions are means of the domains; `exact` and `passed` are shares of all rows."""
     by_row = figures(results)
     by_domain = _named(("overall", *DIMENSIONS), [_marks(result) for result in results], results, by_domain=True)
@@ -46,24 +46,28 @@ def summarise(results: Sequence[Result]) -> Figures:
     return summary
 
 
-def figures(results: Sequence[Result]) -> Figures:
+def figures(results: Sequence[TurnResult]) -> Figures:
     """Means over rows: the score and its dimensions from 0 to 100, `exact` and `passed` from 0 to 1."""
     table = [[result.exact, result.passed, *_marks(result)] for result in results]
     counts = {"rows": len(results), "failed": sum(result.failed for result in results)}
     return counts | _named(("exact", "passed", "score", *DIMENSIONS), table, results)
 
 
-def paired(results: Sequence[Result], before: Mapping[str, Sequence[float]], by_domain: bool = False) -> Figures:
-    """How far `results` lie above another model's values for the same rows, given by the name of the measure."""
+def paired(
+    results: Sequence[TurnResult], before: Sequence[Any], measures: Sequence[str] = ("score", "exact")
+) -> Figures:
+    """The gain of `results` over another model's on the same rows. The score is a mean of domains."""
     comparison: Figures = {"rows": len(results)}
-    for measure, theirs in before.items():
-        ours = [float(getattr(result, measure)) for result in results]
-        table = [[old, new, new - old] for old, new in zip(theirs, ours, strict=True)]
-        comparison[measure] = _named(("before", "after", "gain"), table, results, by_domain and measure == "score")
+    for measure in measures:
+        pairs = ([float(getattr(row, measure)) for row in rows] for rows in zip(before, results, strict=True))
+        table = [[old, new, new - old] for old, new in pairs]
+        comparison[measure] = _named(("before", "after", "gain"), table, results, by_domain=measure == "score")
     return comparison
 
 
-def grouped(results: Iterable[Result], names: Callable[[Result], Iterable[_Name]]) -> dict[_Name, list[Result]]:
+def grouped(
+    results: Iterable[TurnResult], names: Callable[[TurnResult], Iterable[_Name]]
+) -> dict[_Name, list[TurnResult]]:
     groups = defaultdict(list)
     for result in results:
         for name in set(names(result)):
@@ -71,31 +75,31 @@ def grouped(results: Iterable[Result], names: Callable[[Result], Iterable[_Name]
     return {name: groups[name] for name in sorted(groups)}
 
 
-def _marks(result: Result) -> list[float]:
+def _marks(result: TurnResult) -> list[float]:
     return [result.score, *((result.scores[name] - 1) * 25 if result.scores else 0.0 for name in DIMENSIONS)]
 
 
-def _named(names: Sequence[str], table: Any, results: Sequence[Result], by_domain: bool = False) -> Figures:
+def _named(names: Sequence[str], table: Any, results: Sequence[TurnResult], by_domain: bool = False) -> Figures:
     owners: list[Hashable] = [(result.domain, result.query.trajectory.id) for result in results]
     estimates = estimate(table, owners, [result.domain for result in results] if by_domain else None)
     means = {name: mean for name, (mean, _) in zip(names, estimates, strict=True)}
     return means | {"intervals": {name: interval for name, (_, interval) in zip(names, estimates, strict=True)}}
 
 
-def _mean_score(results: Sequence[Result]) -> float:
+def _mean_score(results: Sequence[TurnResult]) -> float:
     return sum(result.score for result in results) / len(results)
 
 
-def _without_failed(results: Sequence[Result]) -> Figures | None:
-    """The averages as AgentWorldBench's script takes them."""
+def _without_failed(results: Sequence[TurnResult]) -> Figures | None:
+    """The averages without failed rows, as AgentWorldBench's script computes them."""
     if not (judged := [result for result in results if not result.failed]):
         return None
     domains = [_mean_score(rows) for rows in grouped(judged, lambda result: [result.domain]).values()]
     return {"overall": sum(domains) / len(domains), "overall_by_row": _mean_score(judged)}
 
 
-def _worst_actions(results: Sequence[Result]) -> list[Figures]:
-    """An outage is no fault of an action, so failed rows are not counted here."""
+def _worst_actions(results: Sequence[TurnResult]) -> list[Figures]:
+    """The lowest-scoring commands and tools. Rows whose server or judge failed are left out."""
     judged = (result for result in results if not result.failed)
     kinds = grouped(judged, lambda result: [(result.domain, kind_of(result.turn.action))])
     ranked = sorted((_mean_score(rows), kind) for kind, rows in kinds.items() if len(rows) >= _WORST_AT_LEAST)

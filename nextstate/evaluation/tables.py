@@ -122,8 +122,8 @@ def _change(mean: float, bounds: list[float] | None, scale: float, digits: int) 
     return [Cell(f"{mean * scale:+.{digits}f}", interval), Cell("same" if bounds == [0, 0] else verdict)]
 
 
-def mishaps(summary: Figures) -> str:
-    """The answers that scored 0 for a reason other than what they said."""
+def unusable_answers(summary: Figures) -> str:
+    """Count the answers that failed, had no tags or were cut off."""
     parts = [f"{summary['failed']:,} failed", f"{summary['untagged']:,} without a tagged observation"]
     if summary["truncated"] is not None:
         parts.append(f"{summary['truncated']:,} cut off by the token limit")

@@ -1,4 +1,4 @@
-"""The end of `nextstate ablate`: every run's last model on the same held-out turns, set against the first variant."""
+"""The end of `nextstate ablate`: score each run's last model on the same turns, against the first variant."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache, partial
@@ -12,15 +12,12 @@ from nextstate.data.prepared import Prepared
 from nextstate.evaluation import tables
 from nextstate.evaluation.results import every_turn, predict_and_judge
 from nextstate.evaluation.summary import Figures
-from nextstate.hashing import folder_stamp
-from nextstate.inference.stored import Journaled
 from nextstate.inference.world_model import Query
 from nextstate.progress import notice
 from nextstate.runs.recipe import Recipe
-from nextstate.runs.report import held_out_sample, load_local
+from nextstate.runs.report import held_out_sample, load_local, stage_models
 from nextstate.scoring.intervals import over_seeds
 from nextstate.scoring.judge import Judge
-from nextstate.settings import STAGES
 
 VERSION = 1
 _RANGES = {"exact": 1.0, "score": 100.0, "reward": 25.0}
@@ -68,11 +65,7 @@ def _measure(
     greedy: list[Query], sampled: list[Query], judge: Judge, max_new_tokens: int | None, run: Path
 ) -> dict[str, list[float]]:
     """Each measure's value on each row."""
-    stage = next(stage for stage in reversed(STAGES) if (run / stage / "model").is_dir())
-    folder, name = run / stage / "model", "/".join(run.parts[-2:])
-    model = Journaled(
-        name, cache(partial(load_local, folder)), folder_stamp(folder), run / "evaluation" / f"{stage}.jsonl"
-    )
+    *_, model = stage_models(run, cache(load_local), "/".join(run.parts[-2:]) + " ").values()
     results = predict_and_judge(model, greedy, judge, 0.0, max_new_tokens)
     drawn = predict_and_judge(model, sampled, judge, 1.0, max_new_tokens) if sampled else []
     return {

@@ -33,8 +33,7 @@ from nextstate.progress import notice
 from nextstate.runs.folder import RunFolder
 from nextstate.runs.recipe import Recipe
 from nextstate.runs.report import evaluate_run
-from nextstate.scoring.reward import KINDS
-from nextstate.scoring.reward_function import RewardFunction
+from nextstate.scoring.reward import KINDS, RewardFunction
 from nextstate.settings import STAGES, StageName
 from nextstate.stages.cpt import Cpt
 from nextstate.stages.gspo.prompts import Prompts, check_domains

@@ -12,13 +12,11 @@ from nextstate.data.pools import evenly
 from nextstate.data.prepared import Prepared
 from nextstate.data.trajectory import Trajectory
 from nextstate.errors import UserError
-from nextstate.evaluation import curves, examples, tables
-from nextstate.evaluation.baselines import NearestTurn, RepeatLast
-from nextstate.evaluation.page import write_page
-from nextstate.evaluation.results import Result, every_turn, predict_and_judge
+from nextstate.evaluation import examples, page, tables
+from nextstate.evaluation.baselines import TrainingTurns, read_training_turns, score_baselines
+from nextstate.evaluation.results import TurnResult, every_turn, predict_and_judge
 from nextstate.evaluation.settings import EvalSettings
 from nextstate.evaluation.summary import Figures, paired, summarise
-from nextstate.evaluation.training_turns import TrainingTurns, read_training_turns
 from nextstate.hashing import folder_stamp
 from nextstate.inference.opening import open_generator
 from nextstate.inference.stored import Journaled
@@ -36,16 +34,20 @@ def load_local(folder: Path) -> WorldModel:
     return PromptedModel(open_generator(folder))
 
 
+def stage_models(run: Path, load: Callable[[Path], WorldModel] = load_local, prefix: str = "") -> dict[str, Journaled]:
+    """The model of each finished stage. It is loaded only for the answers that its journal lacks."""
+    return {
+        stage: Journaled(prefix + stage, partial(load, folder), folder_stamp(folder), run / f"evaluation/{stage}.jsonl")
+        for stage in STAGES
+        if (folder := run / stage / "model").is_dir()
+    }
+
+
 def evaluate_run(
     run: Path, settings: EvalSettings, seed: int, load: Callable[[Path], WorldModel] = load_local
 ) -> Figures:
     """Write `report.json` and `report.html`, print the tables, and return what `report.json` holds."""
-    journals, judge = run / "evaluation", OfflineJudge()
-    models: dict[str, Journaled] = {
-        stage: Journaled(stage, partial(load, folder), folder_stamp(folder), journals / f"{stage}.jsonl")
-        for stage in STAGES
-        if (folder := run / stage / "model").is_dir()
-    }
+    judge, models = OfflineJudge(), stage_models(run, load)
     if not models:
         raise UserError(f"{run} has no finished stage to evaluate; train one first")
     prepared = Prepared(run / "data")
@@ -56,9 +58,7 @@ def evaluate_run(
         for stage, model in models.items()
     }
     training = read_training_turns(prepared)
-    nearest = Journaled(
-        NearestTurn.name, partial(NearestTurn, training), prepared.fingerprint, journals / "nearest.jsonl"
-    )
+    baselines = score_baselines(queries, training, run / "evaluation")
     last = list(models)[-1]
     report = {
         "version": VERSION,
@@ -67,24 +67,21 @@ def evaluate_run(
         "trajectories": len(held_out[: settings.trajectories]),
         "final": last,
         "stages": {stage: summarise(rows) for stage, rows in results.items()},
-        "baselines": {
-            baseline.name: summarise(predict_and_judge(baseline, queries, judge))
-            for baseline in (RepeatLast(), nearest)
-        },
+        "baselines": {name: rows and summarise(rows) for name, rows in baselines.items()},
         "sampled": _sampled_gain(models, held_out[: settings.sampled_trajectories], settings, seed),
         "teacher": json.loads(file.read_bytes()) if (file := run / "sft/teacher/retention.json").exists() else None,
         "examples": _unseen_examples(results[last], training),
         "misses": examples.misses(results[last]),
     }
     write_json(run / "report.json", report)
-    charts = {stage: curves.charts(curves.read_metrics(run / stage / "metrics.jsonl")) for stage in models}
-    write_page(run / "report.html", "run.html", name=run.resolve().name, report=report, charts=charts)
+    charts = {stage: page.charts(page.read_metrics(run / stage / "metrics.jsonl")) for stage in models}
+    page.write_page(run / "report.html", "run.html", name=run.resolve().name, report=report, charts=charts)
     _print(report, run)
     return report
 
 
 def held_out_sample(pool: Sequence[Trajectory], count: int, seed: int) -> list[Trajectory]:
-    """Drawn at random, with as many of each domain as it has to give, since the score is a mean of domains."""
+    """Sample trajectories at random, equally from each domain where possible, since the score is a mean of domains."""
     draws = random.Random(seed)
     places: dict[int, None] = {}
     while len(places) < min(max(count, _CANDIDATES), len(pool)):
@@ -95,7 +92,7 @@ def held_out_sample(pool: Sequence[Trajectory], count: int, seed: int) -> list[T
 def _sampled_gain(
     models: dict[str, Journaled], trajectories: list[Trajectory], settings: EvalSettings, seed: int
 ) -> Figures | None:
-    """GSPO optimises the reward of samples, which greedy decoding may not show."""
+    """Compare GSPO with the stage before it at temperature 1. Greedy decoding may not show what GSPO optimises."""
     if "gspo" not in models or len(models) < 2 or not trajectories:
         return None
     stages = list(models)[-2:]
@@ -103,12 +100,11 @@ def _sampled_gain(
     before, after = (
         predict_and_judge(models[stage], queries, OfflineJudge(), 1.0, settings.max_new_tokens) for stage in stages
     )
-    earlier = {"reward": [result.reward for result in before], "exact": [float(result.exact) for result in before]}
     sizes = {"trajectories": len(trajectories), "samples": settings.samples}
-    return {"before": stages[0], "after": stages[1], **sizes, **paired(after, earlier)}
+    return {"before": stages[0], "after": stages[1], **sizes, **paired(after, before, ("reward", "exact"))}
 
 
-def _unseen_examples(results: list[Result], training: TrainingTurns) -> Figures:
+def _unseen_examples(results: list[TurnResult], training: TrainingTurns) -> Figures:
     seen = {turn.action for turn in training.turns}
     unseen = [result for result in results if result.turn.action not in seen]
     searched = "the training pools" if training.complete else f"a sample of {len(training.turns):,} training turns"
@@ -132,7 +128,7 @@ def _print(report: Figures, run: Path) -> None:
         for title, measure in (("Score by domain", "score"), ("Exact match by domain", "exact")):
             printing.show(tables.across(title, "domains", measure, report["stages"], report["baselines"]))
     if final["untagged"]:
-        printing.say(tables.mishaps(final))
+        printing.say(tables.unusable_answers(final))
     if sampled := report["sampled"]:
         title = f"Sampled at temperature 1: {sampled['rows']:,} held-out answers each, with the same seeds"
         printing.show(tables.gain(title, sampled, sampled["before"], sampled["after"]))

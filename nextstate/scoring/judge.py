@@ -1,4 +1,4 @@
-"""What training and evaluation need of a judge, and the one that needs no model."""
+"""The interface of a judge, and the offline judge, which needs no model."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -51,7 +51,7 @@ class ComparingJudge(Judge, Protocol):
 
 
 def settled(work: Callable[[], _Value]) -> Future[_Value]:
-    """Do it now. A user's mistake waits in the future: raised between forward passes, it would strand other ranks."""
+    """Run `work` now. A `UserError` is kept in the future: raising it mid-step would leave other ranks waiting."""
     future: Future[_Value] = Future()
     try:
         future.set_result(work())
@@ -79,7 +79,7 @@ class OfflineJudge:
         return settled(compare)
 
     def takes_for_real(self, case: Case) -> Future[float | None]:
-        """It cannot be fooled as a model can, so it goes by the two marks that concern the look of an answer."""
+        """An answer passes if its format and realism marks are both 4 or more."""
 
         def looks_real() -> float:
             marks = score(case.trajectory, case.turn, case.prediction)

@@ -1,6 +1,6 @@
 """The offline rubric: five dimensions scored 1 to 5 by counting, with no model and in time linear in the text.
 
-With J the Jaccard index of two multisets, and all but Format taken on the body (see `frame`):
+With J the Jaccard index of two multisets, and all but Format taken on the body (see `Frame`):
 
     format        J of the frame's lines, and J of the body's punctuation
     factuality    J of words and of pairs of neighbouring words
@@ -19,9 +19,9 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import TypeVar
 
+from nextstate.data.actions import typed_lines
 from nextstate.data.trajectory import Trajectory
 from nextstate.data.verifiers import FORMATS, verify
-from nextstate.scoring.frame import Frame
 
 DIMENSIONS = ("format", "factuality", "consistency", "realism", "quality")
 Marks = dict[str, float]
@@ -38,6 +38,7 @@ _METADATA = re.compile(
     r"\b(?:" + "|".join(f"(?P<{name}>{FORMATS[name]})" for name in ("uuid", "date", "time", "address")) + r")(?!\d)"
 )
 _Item = TypeVar("_Item", bound=Hashable)
+_PROMPT = re.compile(r"([$#]|>>>)\s*$")
 
 
 def overall(scores: Marks) -> float:
@@ -64,19 +65,19 @@ def score(trajectory: Trajectory, turn: int, prediction: str | None) -> Marks:
 
     previous = now.state or (earlier[-1].observation if earlier else "")
     frame = Frame(now.action, truth, previous)
-    real, guess = frame.cut(truth), frame.cut(prediction)
-    framed = _jaccard(real.frame, guess.frame)
-    layout = _jaccard(_PUNCTUATION.findall("".join(real.body)), _PUNCTUATION.findall("".join(guess.body)))
-    if real.body:
-        copied = frame.cut(previous if now.verifier else _mask_metadata(previous, context)).body
-        content = [share * (0.75 + 0.25 * framed) for share in _content(real.body, guess.body, copied, context)]
+    (real_frame, real), (guess_frame, guess) = frame.cut(truth), frame.cut(prediction)
+    framed = _jaccard(real_frame, guess_frame)
+    layout = _jaccard(_PUNCTUATION.findall("".join(real)), _PUNCTUATION.findall("".join(guess)))
+    if real:
+        _, copied = frame.cut(previous if now.verifier else _mask_metadata(previous, context))
+        content = [share * (0.75 + 0.25 * framed) for share in _content(real, guess, copied, context)]
     else:
         # The whole claim is that nothing was printed, so any output at all is a wrong answer.
-        echoed = 0.0 if guess.body else _jaccard(_pairs(_words(real.frame)), _pairs(_words(guess.frame)))
+        echoed = 0.0 if guess else _jaccard(_pairs(_words(real_frame)), _pairs(_words(guess_frame)))
         content = [echoed * (0.5 + 0.5 * framed)] * 4
     content[-1] *= _INEXACT_QUALITY
     concise = min(1.0, (len(truth) + 1) / (len(prediction) + 1))
-    shares = [((framed + layout) / 2 if real.frame else layout) * concise, *content]
+    shares = [((framed + layout) / 2 if real_frame else layout) * concise, *content]
     return {name: 1 + 4 * share for name, share in zip(DIMENSIONS, shares, strict=True)}
 
 
@@ -152,3 +153,39 @@ def _jaccard(a: Iterable[_Item], b: Iterable[_Item]) -> float:
     shared = _shared(first, second)
     union = first.total() + second.total() - shared
     return shared / union if union else 1.0
+
+
+class Frame:
+    """The echo of what was typed and an unchanged prompt, which are trivial to predict. The rest is the body.
+
+    The frame is found in the real observation, and then cut from it and from predictions in the same way.
+    """
+
+    def __init__(self, action: str, observation: str, previous: str = ""):
+        lines = observation.rstrip().split("\n")
+        # A prompt that changed, after `cd` for instance, is new information and belongs to the body.
+        unchanged = lines[-1] == previous.rstrip().rpartition("\n")[2] if previous else _PROMPT.search(lines[-1])
+        self._prompt = lines[-1] if unchanged and len(lines) > 1 else None
+        self._echoes: list[str] = []
+        typed = typed_lines(action)
+        for line in lines:
+            if len(self._echoes) < len(typed) and _is_echo(line, typed[len(self._echoes)]):
+                self._echoes.append(typed[len(self._echoes)])
+
+    def cut(self, text: str) -> tuple[list[str], list[str]]:
+        """The lines of the frame and of the body. Blank lines are dropped."""
+        lines = [line.rstrip() for line in text.split("\n") if line.strip()]
+        prompt = [lines.pop()] if lines and lines[-1] == self._prompt else []
+        echoes: list[str] = []
+        body: list[str] = []
+        for number, line in enumerate(lines):
+            typed = self._echoes[len(echoes)] if len(echoes) < len(self._echoes) else None
+            # A first line that opens with the command is an echo even if mistyped, or its words would pass for output.
+            echoed = typed and (_is_echo(line, typed) or (number == 0 and line.split()[0] == typed.split()[0]))
+            (echoes if echoed else body).append(line)
+        return echoes + prompt, body
+
+
+def _is_echo(line: str, typed: str) -> bool:
+    line = line.strip()
+    return line.endswith(typed) and line.removesuffix(typed).rstrip()[-1:] in ("", "$", "#", ">", "%")

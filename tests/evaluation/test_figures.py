@@ -4,9 +4,9 @@ import pytest
 from nextstate.data.actions import command_action, keys_action, kind_of
 from nextstate.data.prepared import find_prepared
 from nextstate.data.trajectory import Trajectory, Turn
-from nextstate.evaluation import training_turns
+from nextstate.evaluation import baselines
 from nextstate.evaluation.baselines import NearestTurn, RepeatLast
-from nextstate.evaluation.differences import mark
+from nextstate.evaluation.examples import mark
 from nextstate.inference.world_model import Query
 from nextstate.scoring.intervals import estimate, over_seeds
 
@@ -38,7 +38,7 @@ def typed(command, output=""):
 
 
 def nearest(trained, trajectory):
-    training = training_turns.TrainingTurns()
+    training = baselines.TrainingTurns()
     for known in trained:
         training.add(known)
     ((_, answer),) = NearestTurn(training).predict([Query(trajectory, len(trajectory.turns) - 1)])
@@ -66,12 +66,12 @@ def test_repeating_the_last_observation():
 
 def test_the_index_takes_every_training_pool_up_to_its_bound(prepared_data, monkeypatch):
     prepared = find_prepared(prepared_data.parent / "sft" / "model")
-    whole = training_turns.read_training_turns(prepared)
+    whole = baselines.read_training_turns(prepared)
     assert whole.complete
     assert all(trajectory in whole for name in ("cpt", "sft", "rl") for trajectory in prepared.pool(name))
     assert not any(trajectory in whole for trajectory in prepared.pool("test"))
-    monkeypatch.setattr(training_turns, "MAX_TURNS", 300)
-    bounded = training_turns.read_training_turns(prepared)
+    monkeypatch.setattr(baselines, "MAX_TURNS", 300)
+    bounded = baselines.read_training_turns(prepared)
     assert not bounded.complete
     assert 300 <= len(bounded.turns) < 330
 

@@ -8,7 +8,7 @@ import pytest
 from nextstate.data.messages import Messages
 from nextstate.data.trajectory import Trajectory, Turn, write_trajectories
 from nextstate.errors import UserError
-from nextstate.evaluation.proposals import task_of, with_task
+from nextstate.evaluation.improvement import task_of, with_task
 from nextstate.runs.recipe import load_recipe
 from tests.chat_server import ChatServer, Raw, quotation
 from tests.command_line import run

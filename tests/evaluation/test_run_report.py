@@ -6,7 +6,7 @@ import pytest
 
 from nextstate.data.prepared import Prepared
 from nextstate.errors import UserError
-from nextstate.evaluation.curves import charts, read_metrics
+from nextstate.evaluation.page import charts, read_metrics
 from nextstate.evaluation.settings import EvalSettings
 from nextstate.inference.world_model import Answer
 from nextstate.runs.report import evaluate_run

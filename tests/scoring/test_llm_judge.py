@@ -8,8 +8,7 @@ from nextstate.endpoint.client import Endpoint
 from nextstate.endpoint.reply import EndpointDown
 from nextstate.errors import UserError
 from nextstate.scoring.judge import Case
-from nextstate.scoring.judge_prompt import JudgePrompt, read_verdict
-from nextstate.scoring.llm_judge import LlmJudge
+from nextstate.scoring.llm_judge import JudgePrompt, LlmJudge, read_verdict
 from nextstate.scoring.reward import reward
 from nextstate.scoring.rubric import DIMENSIONS
 from tests.chat_server import ChatServer, Raw, completion, verdict

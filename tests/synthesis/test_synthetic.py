@@ -12,7 +12,7 @@ from nextstate.data.settings import POOLS, DataSettings
 from nextstate.data.trajectory import Trajectory, Turn, read_trajectories, write_trajectories
 from nextstate.envs.registry import make_environment
 from nextstate.errors import UserError
-from nextstate.evaluation.inputs import read_inputs
+from nextstate.evaluation.evaluate import read_inputs
 from nextstate.simulator import simulator as simulator_module
 from tests.chat_server import ChatServer, tagged
 from tests.command_line import run
