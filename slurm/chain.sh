@@ -4,12 +4,15 @@ set -euo pipefail
 
 usage() {
     cat <<END
-usage: $0 RECIPE... --out DIR [--set KEY=VALUE]... [--shards N] [--JOBS 'SBATCH OPTIONS']...
+usage: $0 RECIPE... --out DIR [--set KEY=VALUE]... [--shards N] [--JOBS 'SBATCH OPTIONS']... [--dry-run] [--no-plan]
 
   --shards N   array tasks that prepare the data (default 8)
   --JOBS       --all, --train (the three stages), --prepare, --cpt, --sft, --gspo or --evaluate.
                The more specific one wins, as in: --all '--account=lab' --train '--nodes=8' --gspo '--nodes=16'
+  --dry-run    run the plan and print the sbatch commands, but submit nothing
+  --no-plan    submit without the plan
 
+First runs "nextstate plan --check" for the GPUs that the jobs ask for, and submits nothing if that fails.
 Prints each job's name and id. Logs go to DIR/slurm. Run it again to resume.
 END
 }
@@ -20,11 +23,13 @@ fail() {
 }
 
 declare -A options=([shards]=8)
-arguments=() recipes=0
+arguments=() recipes=0 dry= planned=yes
 while (($#)); do
     [[ $1 != --*=* ]] || set -- "${1%%=*}" "${1#*=}" "${@:2}"
     case $1 in
     -h | --help) usage && exit ;;
+    --dry-run) dry=yes ;;
+    --no-plan) planned= ;;
     --out | --shards | --set | --all | --train | --prepare | --cpt | --sft | --gspo | --evaluate)
         (($# > 1)) || fail "$1 needs a value"
         case $1 in
@@ -41,14 +46,48 @@ while (($#)); do
 done
 ((recipes)) && [[ ${options[out]-} ]] || fail "give a recipe and --out DIR; see --help"
 [[ ${options[shards]} =~ ^[1-9][0-9]*$ ]] || fail "--shards takes a positive whole number"
-command -v sbatch >/dev/null || fail "sbatch is not on PATH. Run this on a login node of the cluster"
+[[ $dry ]] || command -v sbatch >/dev/null || fail "sbatch is not on PATH. Run this on a login node of the cluster"
 command -v nextstate >/dev/null || fail "nextstate is not on PATH. Activate its virtual environment; the jobs inherit it"
 
 # sbatch runs a copy of a job file, which cannot tell where common.sh is.
 NEXTSTATE_SLURM=$(cd "$(dirname "$0")" && pwd)
 export NEXTSTATE_SLURM
 logs=${options[out]}/slurm
-mkdir -p "$logs"
+
+# ranks STAGE: nodes times GPUs a node, from the job file and then the options. Prints nothing if that is not plain.
+ranks() {
+    local words nodes= gpus= total=
+    read -ra words <<<"$(sed -n 's/^#SBATCH //p' "$NEXTSTATE_SLURM/$1.sbatch" | tr '\n' ' ') ${options[all]-} ${options[train]-} ${options[$1]-}"
+    set -- "${words[@]}"
+    while (($#)); do
+        [[ $1 != --*=* ]] || set -- "${1%%=*}" "${1#*=}" "${@:2}"
+        [[ $1 != -[NG]?* ]] || set -- "${1:0:2}" "${1:2}" "${@:2}"
+        case $1 in
+        -N | --nodes) nodes=${2-} ;;
+        -G | --gpus) total=${2-} ;;
+        --gpus-per-node) gpus=${2-} ;;
+        --gres) [[ ${2-} != gpu:* ]] || gpus=$2 ;;
+        esac
+        shift
+    done
+    nodes=${nodes%%-*} gpus=${gpus##*:} total=${total##*:}
+    if [[ $total =~ ^[1-9][0-9]*$ ]]; then
+        echo "$total"
+    elif [[ "$nodes $gpus" =~ ^[1-9][0-9]*\ [1-9][0-9]*$ ]]; then
+        echo $((nodes * gpus))
+    fi
+}
+
+if [[ $planned ]]; then
+    hardware=()
+    for stage in cpt sft gspo; do
+        count=$(ranks "$stage")
+        [[ -z $count ]] || hardware+=(--set "plan.stage_ranks.$stage=$count")
+    done
+    nextstate plan "${arguments[@]}" "${hardware[@]}" --out "${options[out]}" --check >&2 ||
+        fail "the plan failed, so nothing was submitted. To submit all the same, add --no-plan"
+fi
+[[ $dry ]] || mkdir -p "$logs"
 
 jobs=()
 # submit NAME FILE GROUP [SBATCH OPTION]...
@@ -56,8 +95,15 @@ submit() {
     local name=$1 file=$2 group=$3 id given after=()
     read -ra given <<<"${options[all]-} ${options[$group]-} ${options[$file]-}"
     ((${#jobs[@]} == 0)) || after=(--dependency="afterok:${jobs[-1]}" --kill-on-invalid-dep=yes)
-    if ! id=$(sbatch --parsable --job-name="nextstate-$name" --output="$logs/$name-%j.log" "${given[@]}" "${after[@]}" \
-        "${@:4}" "$NEXTSTATE_SLURM/$file.sbatch" "${arguments[@]}" --out "${options[out]}"); then
+    local command=(sbatch --parsable --job-name="nextstate-$name" --output="$logs/$name-%j.log" "${given[@]}" "${after[@]}"
+        "${@:4}" "$NEXTSTATE_SLURM/$file.sbatch" "${arguments[@]}" --out "${options[out]}")
+    if [[ $dry ]]; then
+        printf '%q ' "${command[@]}"
+        echo
+        jobs+=("${name^^}_JOB")
+        return
+    fi
+    if ! id=$("${command[@]}"); then
         ((${#jobs[@]} == 0)) || scancel "${jobs[@]}"
         fail "Slurm refused the $name job, so the chain is cancelled. Change what it asks for with --$file '...'"
     fi

@@ -15,11 +15,13 @@ _SMALL = [
     "model.shape.num_experts_per_tok=2",
     "model.shape.num_hidden_layers=2",
     "model.shape.full_attention_interval=2",
+    "model.shape.max_position_embeddings=262144",  # episodes in tests run past data.max_tokens
     "cpt.batch_tokens=250",
     "gspo.prompts=5",
     "gspo.minibatches=2",
     "gspo.max_new_tokens=24",
     *(f"{stage}.{key}" for stage in STAGES for key in ("steps=4", "checkpoint_every=2", "learning_rate=1e-3")),
+    *(f"{stage}.{key}" for stage in STAGES for key in ("validate_every=0", "keep_best=false", "patience=0")),
 ]
 
 
@@ -43,5 +45,7 @@ def train_alone(recipe, out, stages=STAGES):
     return train_stages(Ranks(), recipe, out, stages)
 
 
-def metrics(out, stage):
-    return [json.loads(line) for line in (out / stage / "metrics.jsonl").read_text().splitlines()]
+def metrics(out, stage, start=1):
+    """The logged lines from step `start` on. That of step 0 has validation's figures alone."""
+    lines = map(json.loads, (out / stage / "metrics.jsonl").read_text().splitlines())
+    return [line for line in lines if line["step"] >= start]

@@ -92,7 +92,7 @@ def drill(policy: Policy, tasks: Sequence[Task], steps: int, rate: float, seed: 
     engine = TorchEngine(open_weights(work / "initial"), settings, ParallelSettings(precision="fp32"), world)
     final = train(Drills(policy.renderer, tasks, seed), engine, work / "drills", LoggingSettings())
     with atomic_path(out) as folder:
-        open_weights(final).write(folder, engine.shapes)
+        final.write(folder, engine.shapes)
     shutil.rmtree(work)
 
 

@@ -33,7 +33,7 @@ app.command()(scale)
 app.command()(world)
 app.command()(export)
 app.command()(train_agent)
-app.command()(convert)
+app.command(context_settings={"allow_extra_args": True})(convert)
 app.command()(plan)
 app.command()(doctor)
 

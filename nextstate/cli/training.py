@@ -60,13 +60,19 @@ def prepare(
 
 
 def plan(
-    recipes: Recipes, settings: Set = None, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
+    recipes: Recipes,
+    settings: Set = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    out: Annotated[
+        Path | None, typer.Option(help="The run folder, whose data and metrics are used if it has any.")
+    ] = None,
+    check: Annotated[bool, typer.Option("--check", help="Exit with 1 on a problem, or if it does not fit.")] = False,
 ) -> None:
-    """Count a recipe's parameters, estimate its memory per GPU, and say whether it fits. Loads no weights."""
+    """Check a recipe before a run, and estimate its epochs, hours, disk and memory. Loads no weights."""
     recipe = load_recipe(recipes, settings or [])
     from nextstate.runs.plan import show_plan
 
-    show_plan(recipe, as_json)
+    show_plan(recipe, out, as_json, check)
 
 
 def ablate(
@@ -88,15 +94,17 @@ def ablate(
 
 
 def convert(
+    context: typer.Context,
     source: Annotated[
         str, typer.Argument(metavar="SRC", help="A checkpoint, a LoRA adapter, or a Hugging Face model.")
     ],
     target: Annotated[Path, typer.Argument(metavar="DST", help="The folder to write.")],
 ) -> None:
     """Turn a training checkpoint into a Hugging Face folder, or the other way. A LoRA adapter is merged."""
-    from nextstate.runs.convert import convert
+    from nextstate.runs.convert import convert, newest_of
 
-    convert(source, target)
+    words = [source, str(target), *context.args]  # a shell expands checkpoints/step-* to several
+    convert(newest_of(words[:-1]), Path(words[-1]))
 
 
 def doctor(

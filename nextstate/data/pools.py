@@ -1,11 +1,15 @@
 """Assigning trajectories to pools. The pool depends on the task alone, not on the seed or the other data."""
 
+import random
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from nextstate.data.settings import POOLS, Pool, PoolShares
 from nextstate.data.trajectory import Trajectory
 from nextstate.hashing import text_digest
+
+_CANDIDATES = 2000
 
 
 def task_hash(trajectory: Trajectory) -> int:
@@ -22,6 +26,32 @@ def pool_of(task: int, shares: PoolShares) -> Pool:
         if position < 0:
             break
     return pool
+
+
+def validation_start(tasks: Iterable[int], shares: PoolShares, part: float) -> int:
+    """The hash from which held-out tasks go to validation instead of the test pool. Training pools never change.
+
+    It depends on the shares alone, unless that gives either side under half of its due, as happens with few tasks.
+    Then the tasks are divided by count. A single held-out task stays in the test pool.
+    """
+    end = 2**64 * shares.test / sum(getattr(shares, pool) for pool in POOLS)
+    held_out = sorted({task for task in tasks if task < end})
+    if len(held_out) < 2 or not part:
+        return 2**64
+    start = int((1 - part) * end)
+    tested = bisect_left(held_out, start) / len(held_out)
+    if 2 * tested >= 1 - part and 2 * (1 - tested) >= part:
+        return start
+    return held_out[-min(max(1, round(part * len(held_out))), len(held_out) - 1)]
+
+
+def held_out_sample(pool: Sequence[Trajectory], count: int, seed: int) -> list[Trajectory]:
+    """A random sample with equally many trajectories of each domain, as far as each has enough."""
+    draws = random.Random(seed)
+    places: dict[int, None] = {}
+    while len(places) < min(max(count, _CANDIDATES), len(pool)):
+        places[draws.randrange(len(pool))] = None
+    return evenly((pool[place] for place in places), lambda _: 1)[:count]
 
 
 def evenly(trajectories: Iterable[Trajectory], size: Callable[[Trajectory], int]) -> list[Trajectory]:

@@ -1,8 +1,10 @@
 """Reading a prepared folder, and the account of what it kept and dropped. Trajectories and tokens stay on disk."""
 
+import zlib
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import accumulate
 from pathlib import Path
@@ -12,15 +14,18 @@ import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 from rich.table import Table
 
+from nextstate.checksums import Damaged, verify_folder
 from nextstate.data.blend import Blend, Corpus
 from nextstate.data.importers.tally import Tally
 from nextstate.data.loss_mask import KEPT
-from nextstate.data.settings import POOLS, DataSettings, Pool
+from nextstate.data.settings import ALL_POOLS, POOLS, DataSettings, Pool
 from nextstate.data.token_store import Document, Indexed, MegatronCorpus
 from nextstate.data.trajectory import Trajectory
 from nextstate.errors import UserError
 from nextstate.progress import console
 from nextstate.settings import STAGES
+
+CUT_TURNS, UNFIT_TRAJECTORIES = "turns past data.max_tokens", "the first turn ends past data.max_tokens"
 
 
 class Account(BaseModel):
@@ -74,14 +79,15 @@ class Account(BaseModel):
             table.add_row(verb, what, *(f"{count:,}" if count or what.endswith(" pool") else "" for count in counts))
 
         row("read", "trajectories", self.imported.total_episodes, self.imported.total_turns)
-        for fate in sorted({*self.trajectories, *self.turns} - {*POOLS}):
+        for fate in sorted({*self.trajectories, *self.turns} - {*ALL_POOLS}):
             row("dropped", fate, self.trajectories[fate], self.turns[fate])
         if self.blank_documents:
             row("dropped", "blank documents", self.blank_documents)
         if self.cut:
             row("cut", "at data.max_tokens", self.cut)
-        for pool in reversed(POOLS):
-            row("kept", f"{pool} pool", self.trajectories[pool], self.turns[pool], self.tokens[pool])
+        for pool in reversed(ALL_POOLS):
+            if pool in POOLS or self.trajectories[pool]:
+                row("kept", f"{pool} pool", self.trajectories[pool], self.turns[pool], self.tokens[pool])
         for name, count in sorted(self.documents.items()):
             row("kept", f"documents of {name}", count, 0, self.document_tokens[name])
         if self.targetless:
@@ -93,7 +99,9 @@ class Account(BaseModel):
 
 
 VERSION = 1
-MANIFEST = "manifest.json"
+MANIFEST, CRC = "manifest.json", ".crc"
+_REPAIR = "Run `nextstate prepare` with the run's recipe to rebuild it"
+_DOMAIN_SAMPLE = 2000
 _OPEN_FILES = 64  # each holds two file descriptors, and macOS allows a process 256
 
 
@@ -104,6 +112,14 @@ class Part(BaseModel):
     """Without suffixes, relative to the prepared folder."""
     count: int
     tokens: int
+    domains: dict[str, int] = {}
+    """A pool's trajectories by domain. Release 0.1.0 did not store this."""
+    checksums: bool = False
+    """Whether `PATH.crc` holds a CRC-32 for each record."""
+
+
+def document_crc(tokens: np.ndarray, mask: np.ndarray) -> int:
+    return zlib.crc32(mask.data, zlib.crc32(tokens.data))
 
 
 class External(BaseModel):
@@ -147,10 +163,28 @@ class _Parts:
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def _locate(self, index: int) -> tuple[str, int]:
+    def _locate(self, index: int) -> tuple[str, int, int | None]:
+        """A record's files without their suffixes, its row in them, and its CRC-32 if that was stored."""
         index = range(len(self))[index]
-        part = bisect_right(self._starts, index) - 1
-        return f"{self._folder}/{self._parts[part].path}", index - self._starts[part]
+        number = bisect_right(self._starts, index) - 1
+        part, row = self._parts[number], index - self._starts[number]
+        prefix = f"{self._folder}/{part.path}"
+        return prefix, row, _read_number(prefix + CRC, row, 4) if part.checksums else None
+
+
+def _read_number(file: str, row: int, width: int) -> int:
+    with Path(file).open("rb") as numbers:
+        numbers.seek(width * row)
+        return int.from_bytes(numbers.read(width), "little")
+
+
+def _damaged(prefix: str, row: int) -> Damaged:
+    """The error for a bad record. It names the file at fault if the folder's checksums show which that is."""
+    try:
+        verify_folder(Path(prefix).parent)
+    except Damaged as fault:
+        return Damaged(f"{fault}. {_REPAIR}")
+    return Damaged(f"record {row + 1:,} of {prefix}.* is damaged. {_REPAIR}")
 
 
 class _Trajectories(_Parts, Sequence[Trajectory]):
@@ -163,11 +197,13 @@ class _Trajectories(_Parts, Sequence[Trajectory]):
     def __getitem__(self, index: int | slice) -> Trajectory | list[Trajectory]:
         if isinstance(index, slice):
             return [self[one] for one in range(len(self))[index]]
-        prefix, row = self._locate(index)
-        with Path(f"{prefix}.offsets").open("rb") as offsets, Path(f"{prefix}.jsonl").open("rb") as lines:
-            offsets.seek(8 * row)
-            lines.seek(int.from_bytes(offsets.read(8), "little"))
-            return Trajectory.model_validate_json(lines.readline())
+        prefix, row, crc = self._locate(index)
+        with suppress(ValueError, FileNotFoundError), Path(f"{prefix}.jsonl").open("rb") as lines:
+            lines.seek(start := _read_number(f"{prefix}.offsets", row, 8))
+            line = lines.readline()
+            if crc in (None, zlib.crc32(line)) and (start > 0) == (row > 0):
+                return Trajectory.model_validate_json(line)
+        raise _damaged(prefix, row)
 
 
 class _Corpus(_Parts):
@@ -176,8 +212,12 @@ class _Corpus(_Parts):
         self._open = open_indexed
 
     def __getitem__(self, index: int) -> Document:
-        prefix, row = self._locate(index)
-        return self._open(prefix)[row].astype(np.int64), self._open(f"{prefix}.mask")[row].astype(bool)
+        prefix, row, crc = self._locate(index)
+        with suppress(UserError, ValueError, IndexError):
+            tokens, mask = self._open(prefix)[row], self._open(f"{prefix}.mask")[row]
+            if crc in (None, document_crc(tokens, mask)):
+                return tokens.astype(np.int64), mask.astype(bool)
+        raise _damaged(prefix, row)
 
 
 class Prepared:
@@ -188,7 +228,7 @@ class Prepared:
         except (FileNotFoundError, NotADirectoryError):
             raise UserError(f"{path} holds no prepared data. Run `nextstate prepare` first") from None
         except ValidationError:
-            raise UserError(f"{path} is damaged or from another release. Delete it and prepare again") from None
+            raise Damaged(f"{self.path / MANIFEST} is damaged or from another release") from None
         if self.manifest.version != VERSION:
             raise UserError(f"{path} has format {self.manifest.version}, not {VERSION}. Delete it and prepare again")
         self._open = lru_cache(_OPEN_FILES)(Indexed)
@@ -198,7 +238,17 @@ class Prepared:
 
     def size(self, pool: Pool) -> int:
         """How many trajectories a pool holds. Unlike `pool`, it accepts an empty one."""
-        return sum(part.count for part in self.manifest.pools[pool])
+        return sum(part.count for part in self.manifest.pools.get(pool, []))
+
+    def domains(self, pool: Pool) -> Counter[str]:
+        """A pool's trajectories by domain. For a shard that did not store its counts, they come from a sample."""
+        parts = self.manifest.pools.get(pool, [])
+        if all(part.domains for part in parts):
+            return sum((Counter(part.domains) for part in parts), Counter())
+        stride = -(-self.size(pool) // _DOMAIN_SAMPLE)
+        return Counter(
+            {name: n * stride for name, n in Counter(each.domain for each in self.pool(pool)[::stride]).items()}
+        )
 
     def sample(self, count: int) -> Iterator[Trajectory]:
         """About `count` evenly spaced trajectories of each training pool."""
@@ -209,7 +259,7 @@ class Prepared:
     def pool(self, pool: Pool) -> Sequence[Trajectory]:
         if not self.size(pool):
             raise self._empty(pool)
-        return _Trajectories(self.path, self.manifest.pools[pool])
+        return _Trajectories(self.path, self.manifest.pools.get(pool, []))
 
     def documents(self, seed: int) -> Blend:
         """The CPT pool and the knowledge corpora, as an endless stream of `(tokens, supervised)`."""

@@ -7,8 +7,10 @@ from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, mo
 from nextstate.data.system_prompt import Template, resolve
 from nextstate.settings import Settings
 
-Pool = Literal["test", "rl", "sft", "cpt"]
-POOLS: tuple[Pool, ...] = get_args(Pool)
+Pool = Literal["test", "validation", "rl", "sft", "cpt"]
+POOLS: tuple[Pool, ...] = ("test", "rl", "sft", "cpt")
+"""Those with a share of their own. `validation` takes part of the share of `test`."""
+ALL_POOLS: tuple[Pool, ...] = get_args(Pool)
 StoredTemplate = Annotated[Template, AfterValidator(resolve)]
 """A template whose file is read when the recipe loads, so that the run folder stores its text."""
 
@@ -45,6 +47,8 @@ class DataSettings(Settings):
     """Evaluation data, named like `sources`. A trajectory that overlaps it is dropped."""
     pools: PoolShares = PoolShares()
     """How tasks are shared between the stages and the test."""
+    validation: float | None = Field(None, ge=0, lt=1)
+    """The part of `pools.test` that forms the validation pool instead. Default: half, if any stage validates."""
     template: StoredTemplate = "full"
     """The system prompt: `full` for a pretrained model, `compact` for a small one, or a `.jinja` file."""
     vocab_size: int = Field(8192, ge=300)

@@ -95,6 +95,18 @@ def train_tokenizer(sample: Sequence[Trajectory], vocab_size: int, template: Tem
     )
 
 
+def plain_tokenizer(sample: Sequence[Trajectory]) -> PreTrainedTokenizerFast:
+    """A BPE of words and single digits, to estimate the token counts of a pretrained tokenizer."""
+    tokenizer, messages = Tokenizer(models.BPE()), Messages()
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(True), pre_tokenizers.ByteLevel(False)])
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=8192, special_tokens=_CONTROL, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator((text for trajectory in sample for text in _texts(trajectory, messages)), trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token=_END, chat_template=_chat_template())
+
+
 def _chat_template() -> str:
     return files("nextstate.data").joinpath("templates/chat.jinja").read_text(encoding="utf-8")
 

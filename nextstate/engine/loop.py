@@ -1,58 +1,104 @@
-"""The training loop of every stage: schedule, metrics, checkpoints, resuming and stopping."""
+"""The training loop of every stage: schedule, metrics, validation, checkpoints, resuming and stopping."""
 
-import shutil
+import math
 import signal
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from statistics import fmean
 
+from nextstate.checksums import Damaged
 from nextstate.engine.engine import Engine
 from nextstate.engine.metrics import MetricsLog, utilisation
-from nextstate.engine.saving import checkpoints, save_checkpoint
+from nextstate.engine.saving import drop_older, newest_sound, save_checkpoint, step_folder
 from nextstate.engine.settings import LoggingSettings, StageSettings
 from nextstate.engine.stage import Stage, Stalled, run_update
 from nextstate.engine.world import Ranks
 from nextstate.errors import Interrupted, UserError
-from nextstate.model.checkpoint import Checkpoint, Progress
+from nextstate.model.checkpoint import Progress, Selection
+from nextstate.model.loading import open_weights
+from nextstate.model.weights import Weights
 from nextstate.progress import notice
-from nextstate.progress import progress as progress_bar
 
 MOST_SKIPPED_IN_A_ROW = 10
 
 
+Describe = Callable[[Path], None]
+"""Adds small files, such as the tokenizer, to a folder of weights."""
+Validate = Callable[[Engine, int], dict[str, float]]
+"""The `validation_*` figures of the engine's weights after a step. Every rank calls it and gets the same result."""
+
+
 def train(
-    stage: Stage, engine: Engine, folder: Path, logging: LoggingSettings, describe: Callable[[Path], None] | None = None
-) -> Path:
-    """Train to the last step, from the newest checkpoint in `folder` if there is one. Returns the final checkpoint."""
+    stage: Stage,
+    engine: Engine,
+    folder: Path,
+    logging: LoggingSettings,
+    describe: Describe | None = None,
+    validate: Validate | None = None,
+) -> Weights:
+    """Train to the end, from the newest sound checkpoint in `folder` if there is one.
+
+    Returns the last weights or, with `keep_best`, the best ones. Those are `engine.source` if no step beat the start.
+    """
     world, settings, progress = engine.world, engine.settings, Progress()
+    checkpoint = newest_sound(folder, world)
     stage.begin(engine)
-    if saved := checkpoints(folder):
-        checkpoint = Checkpoint(saved[-1])
+    if checkpoint:
         engine.restore(checkpoint)
         progress, stage.position = checkpoint.progress, checkpoint.progress.position
         if world.first:
             notice(f"{folder.name}: resuming after step {progress.step}")
-
     last_saved = progress.step
+
+    def prune() -> None:
+        world.once(lambda: drop_older(folder, settings.keep_checkpoints, progress.step))
+
+    def save() -> None:
+        nonlocal last_saved
+        if world.first:
+            log.sync()
+        target, last_saved = step_folder(folder, "checkpoints", progress.step), progress.step
+        save_checkpoint(target, engine.pieces(), engine.source, engine.shapes, progress, world, describe)
+        prune()
+
+    def validated() -> dict[str, float]:
+        if not (validate and settings.validates(progress.step)):
+            return {}
+        started = time.perf_counter()
+        figures = validate(engine, progress.step)
+        progress.best = best = _select(progress.best, progress.step, figures, settings)
+        if settings.keep_best:
+            figures["best_step"] = best.step
+            if 0 < best.step == progress.step and not _finished(progress, settings):
+                weights = (piece for piece in engine.pieces() if ":" not in piece[0])  # no optimiser state
+                target, best.stored = step_folder(folder, "best", best.step), True
+                save_checkpoint(target, weights, engine.source, engine.shapes, progress, world, describe)
+                prune()
+        if world.first:
+            score = f", score {figures['validation_score']:.1f}" if "validation_score" in figures else ""
+            notice(f"{folder.name}: step {progress.step:,}, validation loss {figures['validation_loss']:.4f}{score}")
+        return figures | {"validation_seconds": time.perf_counter() - started}
+
+    prune()  # a killed run may have stored best weights after its last checkpoint
     with ExitStack() as stack:
         signals = stack.enter_context(_stop_signals(signal.SIGINT, signal.SIGTERM, signal.SIGUSR1))
         if world.first:
-            for abandoned in folder.glob("checkpoints/.partial-*"):  # left by a run that was killed while saving
-                shutil.rmtree(abandoned)
             log = stack.enter_context(closing(MetricsLog(folder, progress.step, logging)))
-            advance = stack.enter_context(progress_bar(folder.name, settings.steps, progress.step))
-        while progress.step < settings.steps:
+        advance = stack.enter_context(world.progress(folder.name, settings.steps, progress.step))
+        if not progress.step and (metrics := validated()) and world.first:
+            log.write(0, metrics)
+        while not _finished(progress, settings):
             try:
                 metrics = _step(stage, engine, settings, progress)
-            except Stalled as error:
+            except (Stalled, Damaged) as error:
                 if progress.step > last_saved:
-                    if world.first:
-                        log.sync()
-                    _save(engine, progress, folder, describe)
+                    save()
                 kept = f"step {progress.step} is saved" if progress.step else "no step was made"
                 raise UserError(f"{folder.name} has stopped, and {kept}: {error}") from error
+            metrics |= validated()
             if world.first:
                 log.write(progress.step, metrics)
                 advance(status=_status(metrics))
@@ -62,20 +108,54 @@ def train(
                     f"Start a new run with a lower {folder.name}.learning_rate, or with parallel.precision=fp32"
                 )
             stopping = world.anyone(bool(signals))
-            if stopping or progress.step % settings.checkpoint_every == 0 or progress.step == settings.steps:
-                if world.first:
-                    log.sync()
-                _save(engine, progress, folder, describe)
-                last_saved = progress.step
+            if stopping or progress.step % settings.checkpoint_every == 0 or _finished(progress, settings):
+                save()
                 world.once(stage.saved)
                 stopping = world.anyone(bool(signals))  # one may have come during the save
             if stopping:
                 raise Interrupted(f"{folder.name}: saved step {progress.step}. Run the same command to go on")
-    if not progress.updates and world.first:
-        notice(f"warning: {folder.name} made no update, so its model is the one that it started from")
-    if progress.skipped and world.first:
-        notice(f"{folder.name}: skipped {progress.skipped} updates with a non-finite gradient")
-    return checkpoints(folder)[-1]
+    chosen = progress.best.step if progress.best and settings.keep_best else progress.step
+    if world.first:
+        _conclude(folder.name, progress, settings, chosen)
+    if not chosen:
+        return engine.source
+    return open_weights(step_folder(folder, "checkpoints" if chosen == progress.step else "best", chosen))
+
+
+def _select(best: Selection | None, step: int, figures: dict[str, float], settings: StageSettings) -> Selection:
+    """Take one more validation into account. Between equal scores the loss decides, and then the earlier step."""
+    loss, score = figures["validation_loss"], figures.get("validation_reward", figures.get("validation_score"))
+    merit: tuple[float, ...] = (-loss if math.isfinite(loss) else -sys.float_info.max,)
+    if settings.best_by == "score" and score is not None:
+        merit = (score, *merit)
+    if best is None:
+        return Selection(step=step, merit=merit, floor=score)
+    best.peak, best.stale = (merit, 0) if merit > best.peak else (best.peak, best.stale + 1)
+    if merit > best.merit and (score is None or best.floor is None or score >= best.floor):
+        best.step, best.merit, best.stored = step, merit, False
+    return best
+
+
+def _finished(progress: Progress, settings: StageSettings) -> bool:
+    return progress.step >= settings.steps or bool(progress.best and 0 < settings.patience <= progress.best.stale)
+
+
+def _conclude(name: str, progress: Progress, settings: StageSettings, chosen: int) -> None:
+    if progress.step < settings.steps:
+        notice(
+            f"{name}: stopped at step {progress.step:,} of {settings.steps:,}, after {settings.patience} "
+            f"validations without a better {settings.best_by}"
+        )
+    if not progress.updates:
+        notice(f"warning: {name} made no update, so its model is the one that it started from")
+    elif not chosen:
+        scored = settings.best_by == "loss" and settings.scores
+        how = f"validation {settings.best_by}{' without scoring lower' if scored else ''}"
+        notice(f"warning: no step of {name} beat its start on {how}, so its model is the one that it started from")
+    elif chosen < progress.step:
+        notice(f"{name}: its model is that of step {chosen:,}, the best on validation")
+    if progress.skipped:
+        notice(f"{name}: skipped {progress.skipped} updates with a non-finite gradient")
 
 
 def _step(stage: Stage, engine: Engine, settings: StageSettings, progress: Progress) -> dict[str, float]:
@@ -97,21 +177,12 @@ def _step(stage: Stage, engine: Engine, settings: StageSettings, progress: Progr
         | {
             "learning_rate": rate,
             "skipped": progress.skipped,
+            "ranks": engine.world.size,
             "tokens": tokens,
             "seconds": seconds,
             "tokens_per_second": tokens / seconds,
         }
     )
-
-
-def _save(engine: Engine, progress: Progress, folder: Path, describe: Callable[[Path], None] | None) -> None:
-    def drop_older() -> None:
-        for older in checkpoints(folder)[:-1]:
-            shutil.rmtree(older)
-
-    target = folder / "checkpoints" / f"step-{progress.step:08}"
-    save_checkpoint(target, engine.pieces(), engine.source, engine.shapes, progress, engine.world, describe)
-    engine.world.once(drop_older)
 
 
 def _status(metrics: dict[str, float]) -> str:

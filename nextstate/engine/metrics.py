@@ -19,14 +19,18 @@ from nextstate.model.config import ModelConfig
 from nextstate.model.forest import shared_spans
 from nextstate.model.hybrid import HybridModel
 from nextstate.model.weights import Shapes
+from nextstate.progress import notice
 
 
 class MetricsLog:
     def __init__(self, folder: Path, step: int, settings: LoggingSettings):
-        """Drops what was logged after `step`: the run is about to do those steps again."""
+        """Keeps the lines up to `step`, from which the run resumes. At step 0 it keeps none."""
         self.path = folder / "metrics.jsonl"
-        lines = self.path.read_text(encoding="utf-8").splitlines(keepends=True) if self.path.exists() else []
-        write_text(self.path, "".join(lines[:step]))
+        lines = self.path.read_bytes().splitlines() if step and self.path.exists() else []
+        kept = {number: line for line in lines if (number := _step_of(line)) is not None and number <= step}
+        if lost := step - len(kept.keys() - {0}):
+            notice(f"warning: {self.path} is damaged, and lacks {lost:,} of the first {step:,} steps")
+        write_text(self.path, "".join(line.decode() + "\n" for line in kept.values()))
         self._file = self.path.open("a", encoding="utf-8")
         self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1 if step else None)
         self._wandb = None
@@ -55,6 +59,13 @@ class MetricsLog:
         self._board.close()
         if self._wandb:
             self._wandb.finish()
+
+
+def _step_of(line: bytes) -> int | None:
+    try:
+        return int(json.loads(line.decode())["step"])
+    except (ValueError, LookupError, TypeError):
+        return None
 
 
 # Dense bf16 peaks from NVIDIA's data sheets. The first name that matches counts.

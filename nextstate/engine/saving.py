@@ -1,18 +1,22 @@
-"""Writing a checkpoint atomically from many ranks."""
+"""A stage's checkpoints: writing one atomically from many ranks, finding the newest sound one, and pruning."""
 
 import shutil
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import Literal
 
 from torch import Tensor
 
 from nextstate.atomic import flush, publish
+from nextstate.checksums import Checksum, Damaged, read_checksums, verify_file, write_checksums
 from nextstate.engine.world import Ranks
 from nextstate.errors import UserError
-from nextstate.model.checkpoint import MANIFEST, CheckpointManifest, Progress
+from nextstate.model.checkpoint import MANIFEST, Checkpoint, CheckpointManifest, Progress
 from nextstate.model.tensor_files import write_files
 from nextstate.model.weights import Shapes, Weights
+from nextstate.progress import notice
 
 Piece = tuple[str, int, Tensor]
 """A tensor's name, the first row held, and those rows."""
@@ -46,9 +50,14 @@ def save_checkpoint(
         carried = source.layout.carried(shapes) if world.first else []
         return chain(own, ((f"carried:{key}", source.read_carried(key)) for key in carried))
 
+    def write() -> dict[str, Checksum]:
+        flush(files := set(write_files(scratch, f"rank-{world.rank}", tensors()).values()))
+        return {file.name: Checksum.of(file) for file in files}
+
     try:
         world.once(begin)
-        world.together(lambda: flush(set(write_files(scratch, f"rank-{world.rank}", tensors()).values())))
+        written = {name: checksum for part in world.together(write) for name, checksum in part.items()}
+        world.once(lambda: write_checksums(scratch, written))
         world.once(lambda: publish(scratch, folder))
     except OSError as error:
         raise UserError(
@@ -62,3 +71,68 @@ def save_checkpoint(
 def checkpoints(stage_folder: Path) -> list[Path]:
     """A stage's complete checkpoints, oldest first."""
     return sorted((stage_folder / "checkpoints").glob("step-*"))
+
+
+def step_folder(stage_folder: Path, kind: Literal["checkpoints", "best"], step: int) -> Path:
+    """Where a step's checkpoint is stored, or its weights alone if they were the best on validation."""
+    return stage_folder / kind / f"step-{step:08}"
+
+
+def verify_together(folder: Path, world: Ranks, pattern: str = "*") -> None:
+    """Verify a folder's checksums, with its files divided between the ranks. Every rank raises `Damaged`."""
+    listed = world.once(lambda: [entry for entry in read_checksums(folder).items() if entry[0].match(pattern)])
+
+    def verify_share() -> None:
+        for entry in listed[world.rank :: world.size]:
+            verify_file(*entry)
+
+    world.together(verify_share)
+
+
+def newest_sound(stage_folder: Path, world: Ranks) -> Checkpoint | None:
+    """The newest checkpoint that passes verification, or None if there is no checkpoint at all.
+
+    Newer ones are renamed to `damaged-step-N`. If none is sound, this raises and renames nothing.
+    """
+    faults: dict[Path, UserError] = {}
+    for folder in reversed(world.once(lambda: checkpoints(stage_folder))):
+        try:
+            verify_together(folder, world)
+            world.once(partial(_check_opens, folder))
+            checkpoint = Checkpoint(folder)
+            if (best := checkpoint.progress.best) and best.stored:
+                world.once(partial(_check_opens, weights := step_folder(stage_folder, "best", best.step)))
+                verify_together(weights, world)
+        except UserError as fault:
+            faults[folder] = fault
+            continue
+        world.once(partial(_set_aside, faults, folder))
+        return checkpoint
+    if faults:
+        raise Damaged(
+            f"{stage_folder.name} has no sound checkpoint: {'; '.join(dict.fromkeys(map(str, faults.values())))}. "
+            f"Restore a copy, or delete {stage_folder / 'checkpoints'} to start the stage again"
+        )
+    return None
+
+
+def _check_opens(folder: Path) -> None:
+    Checkpoint(folder)
+
+
+def _set_aside(faults: dict[Path, UserError], sound: Path) -> None:
+    for folder, fault in faults.items():
+        notice(f"warning: {fault}. Falling back to {sound}")
+        publish(folder, folder.with_name(f"damaged-{folder.name}"))
+
+
+def drop_older(stage_folder: Path, keep: int, step: int) -> None:
+    """Keep the newest `keep` checkpoints, and the weights that were the best at each of them and at `step`."""
+    for older in checkpoints(stage_folder)[:-keep]:
+        shutil.rmtree(older)
+    bests = sorted((stage_folder / "best").glob("step-*"))
+    moments = [*checkpoints(stage_folder), step_folder(stage_folder, "best", step)]
+    needed = {max((best for best in bests if best.name <= moment.name), default=None) for moment in moments}
+    for best in bests:
+        if best not in needed:
+            shutil.rmtree(best)

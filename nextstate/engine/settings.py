@@ -1,6 +1,6 @@
 """The recipe keys that the loop reads (those common to all stages, `[parallel]`, `[logging]`), and their checks."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -12,6 +12,10 @@ from nextstate.settings import Settings
 class StageSettings(Settings):
     steps: NonNegativeInt = 1000
     """0 leaves the stage out."""
+    epochs: PositiveFloat | None = None
+    """Passes over the stage's data. If set, it decides the number of steps."""
+    max_steps: PositiveInt | None = None
+    """The most steps that `epochs` may come to."""
     optimizer: Literal["adamw", "muon"] = "adamw"
     """Muon takes the hidden matrices and the experts. Everything else stays with AdamW."""
     learning_rate: PositiveFloat = 1e-5
@@ -27,7 +31,35 @@ class StageSettings(Settings):
     balance_weight: NonNegativeFloat = 0.001
     """The coefficient of the experts' balance loss."""
     checkpoint_every: PositiveInt = 100
-    """Steps between checkpoints. Only the newest is kept."""
+    """Steps between checkpoints."""
+    keep_checkpoints: PositiveInt = 2
+    """How many of the newest checkpoints are kept. A run falls back to an older one if the newest is damaged."""
+    validate_every: NonNegativeInt | Annotated[float, Field(gt=0, lt=1)] = 0
+    """Steps between validations or, below 1, a share of the stage's steps. 0 turns validation off."""
+    validate_scores: bool = False
+    """Also generate answers to validation turns, and score them."""
+    best_by: Literal["loss", "score"] = "loss"
+    """The validation figure that `keep_best` and `patience` go by. `score` implies `validate_scores`."""
+    keep_best: bool = False
+    """Hand on the weights that were best on validation, the stage's start included, instead of the last ones."""
+    patience: NonNegativeInt = 0
+    """Stop after this many validations in a row without a gain. 0 never stops early."""
+
+    @property
+    def scores(self) -> bool:
+        """Whether validation generates answers."""
+        return bool(self.validate_every) and (self.validate_scores or self.best_by == "score")
+
+    @property
+    def selects(self) -> bool:
+        """Whether validation can change the stage's result."""
+        return bool(self.validate_every and (self.keep_best or self.patience))
+
+    def validates(self, step: int) -> bool:
+        """Whether a validation follows this step. The start, which is step 0, and the last step always have one."""
+        if not (every := self.validate_every):
+            return False
+        return step == self.steps or step % (every if every >= 1 else max(1, round(every * self.steps))) == 0
 
     def rate(self, step: int) -> float:
         """The learning rate of a step, counted from 1."""

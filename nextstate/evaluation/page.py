@@ -21,6 +21,11 @@ _TITLES = {
     "reward": "Reward (0 to 25)",
     "reward/": "Reward by dimension",
     "loss": "Loss",
+    "validation_loss": "Validation loss",
+    "validation_loss/": "Validation loss by domain",
+    "validation_score": "Validation score",
+    "validation_score/": "Validation score by domain",
+    "validation_reward": "Validation reward",
     "clip_fraction": "Clip fraction",
     "entropy": "Entropy",
     "length": "Answer length, tokens",
@@ -71,7 +76,7 @@ def charts(metrics: dict[str, dict[int, float]]) -> list[Chart]:
     found = []
     for key, title in _TITLES.items():
         names = [name for name in metrics if (name.startswith(key) if key.endswith("/") else name == key)]
-        if names:
+        if len(names) > title.endswith("by domain"):  # one domain's line is that of the whole
             found.append(_chart(title, {name.removeprefix(key): metrics[name] for name in names}))
     return found
 

@@ -215,7 +215,8 @@ def load_generator(
 ) -> LocalGenerator:
     folder = locate(source)
     prompting, config = Prompting.read(folder), read_config(folder)
-    context = context or config.get("text_config", config).get("max_position_embeddings", DEFAULT_CONTEXT)
+    stated = config.get("text_config", config).get("max_position_embeddings", DEFAULT_CONTEXT)
+    context = context or max(stated, 2 * (max_new_tokens or 0))  # a long answer limit must leave room for a prompt
     renderer = Renderer(load_tokenizer(folder), prompting.template)
     generator = LocalGenerator(
         str(source), lambda: load_model(folder), renderer, prompting, max_new_tokens, context, cache_bytes

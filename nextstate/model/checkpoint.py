@@ -2,6 +2,7 @@
 
     checkpoint.json         the format's version, the loop's progress, and the source's layout
     rank-R-N.safetensors    `<parameter>@<first row>`, `<parameter>:<optimiser slot>@<first row>`, `carried:<key>`
+    .checksums              each file's size and CRC-32
     config.json, ...        the small files of a Hugging Face folder
 
 Any rank can read any rows, so a checkpoint loads at another world size, and converts a tensor at a time.
@@ -23,6 +24,23 @@ VERSION = 1
 MANIFEST = "checkpoint.json"
 
 
+class Selection(BaseModel):
+    """The best weights on validation so far, and the state of early stopping."""
+
+    step: int
+    """0 is the model that the stage started from."""
+    merit: tuple[float, ...]
+    """That step's validation figures, arranged so that the greater tuple is the better."""
+    stored: bool = False
+    """Whether its weights are in `best/`. Those of the start and of the last step are stored elsewhere already."""
+    floor: float | None = None
+    """The start's generated score, if it was measured. No step that scores less can become the best."""
+    peak: tuple[float, ...] = ()
+    """The greatest merit after step 0."""
+    stale: int = 0
+    """Validations since the peak."""
+
+
 class Progress(BaseModel):
     """The loop's state for resuming. Random numbers derive from the seed and the step, so none is stored."""
 
@@ -32,6 +50,7 @@ class Progress(BaseModel):
     skipped: int = 0
     skipped_in_a_row: int = 0
     expert_load: list[list[float]] | None = None
+    best: Selection | None = None
 
 
 class CheckpointManifest(BaseModel):

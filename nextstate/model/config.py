@@ -56,6 +56,11 @@ class ModelConfig(Settings):
         return self
 
     @property
+    def states_context(self) -> bool:
+        """If not, a model from scratch records `data.max_tokens` as its context."""
+        return "max_position_embeddings" in self.model_fields_set
+
+    @property
     def rotary_dim(self) -> int:
         return int(self.head_dim * self.partial_rotary_factor)
 

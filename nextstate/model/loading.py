@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from nextstate.checksums import CHECKSUMS, Damaged, verify_folder
 from nextstate.errors import UserError
 from nextstate.model import checkpoint, lora
 from nextstate.model.config import MODEL_TYPES, RELEASED, ModelConfig
@@ -35,6 +36,15 @@ def locate(source: str | Path, weights: bool = True) -> Path:
         return Path(snapshot_download(str(source), allow_patterns=patterns, ignore_patterns=["*/*"]))
     except (OSError, ValueError) as error:
         raise UserError(f"{source} is not a folder, and the hub says: {str(error).splitlines()[0]}") from error
+
+
+def verified(folder: Path) -> Path:
+    """Return `folder` after checking its weights against their checksums. Its small files may have been edited."""
+    try:
+        verify_folder(folder, pattern="*.safetensors")
+    except Damaged as fault:
+        raise Damaged(f"{fault}. Restore it or, if you changed it on purpose, delete {folder / CHECKSUMS}") from None
+    return folder
 
 
 def open_weights(folder: Path) -> Weights:
@@ -142,4 +152,4 @@ def load_model(
     """Load a Hugging Face folder, a hub id or a run folder: on a GPU in bf16 if there is one, else in fp32."""
     device = torch.device(device) if device else default_device()
     dtype = dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
-    return materialize(open_merged(locate(path)), device, dtype)
+    return materialize(open_merged(verified(locate(path))), device, dtype)

@@ -48,17 +48,17 @@ def variants(recipes: Sequence[str], settings: Sequence[str], overlays: Sequence
             raise UserError(f"--ablation {given} {fault}; leave it out")
         else:
             notice(f"{name} is left out: it {fault}")
-    if not any(getattr(found[BASELINE], stage).steps for stage in STAGES):
+    if not found[BASELINE].stages:
         raise UserError("every stage has steps = 0, so there is nothing to compare")
     return found
 
 
 def _fault(baseline: Recipe, recipe: Recipe) -> str:
     def effective(recipe: Recipe) -> object:
-        bound = recipe.binding(stage for stage in STAGES if getattr(recipe, stage).steps)
+        bound = recipe.binding(recipe.stages)
         return {key: value for key, value in bound.items() if not (recipe.model.init and "model.shape" in key)}
 
-    if not any(getattr(recipe, stage).steps for stage in STAGES):
+    if not recipe.stages:
         return "leaves no stage to train"
     if (recipe.seed, recipe.eval) != (baseline.seed, baseline.eval):
         return "changes the seed or [eval], which all variants must share"
@@ -70,7 +70,7 @@ def ablate(recipes: dict[str, Recipe], seeds: int, out: Path, world: Ranks) -> N
     if (out / "recipe.toml").exists():
         raise UserError(f"--out {out} is a run folder. Give a new folder, which will hold a run for each variant")
     for recipe in recipes.values():
-        check_recipe(recipe, world, [stage for stage in STAGES if getattr(recipe, stage).steps])
+        check_recipe(recipe, world, recipe.stages)
     first, shared = recipes[BASELINE].seed, _Shared()
     runs: dict[str, list[Path]] = {name: [] for name in recipes}
     for seed in range(first, first + seeds):
@@ -120,7 +120,7 @@ class _Shared:
             raise UserError(
                 f"the sources have changed since the runs before {run.path}. Restore them, or give another --out"
             )
-        for stage in (stage for stage in STAGES if getattr(recipe, stage).steps):
+        for stage in recipe.stages:
             own = run.path / stage
             trained = self._stages.setdefault((data, stage, recipe.fingerprint(stage)), own)
             if trained != own and not os.path.lexists(own):

@@ -1,6 +1,6 @@
 """Between training checkpoints and Hugging Face folders, a tensor at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from nextstate.atomic import atomic_path
@@ -8,16 +8,24 @@ from nextstate.engine.saving import Piece, save_checkpoint
 from nextstate.engine.world import Ranks
 from nextstate.errors import UserError
 from nextstate.model.checkpoint import Checkpoint, Progress
-from nextstate.model.loading import build, locate, open_weights
+from nextstate.model.loading import build, locate, open_weights, verified
 from nextstate.model.lora import Adapted, Merged
 from nextstate.progress import notice, progress
+
+
+def newest_of(sources: Sequence[str]) -> str:
+    """The only source, or the newest of several checkpoints of one stage."""
+    paths = [Path(source) for source in sources]
+    if len(paths) > 1 and not all(path.parent == paths[0].parent and path.match("step-*") for path in paths):
+        raise UserError("give one SRC, or several checkpoints of one stage to convert the newest")
+    return max(sources)
 
 
 def convert(source: str, target: Path) -> None:
     """A checkpoint or a LoRA adapter becomes a Hugging Face folder, and a Hugging Face folder becomes a checkpoint."""
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} already exists; give a new folder")
-    weights = open_weights(locate(source))
+    weights = open_weights(verified(locate(source)))
     merging = isinstance(weights, Adapted)
     weights = Merged(weights) if isinstance(weights, Adapted) else weights
     shapes = build(weights).shapes

@@ -1,29 +1,30 @@
 """From a recipe to trained stages: prepare the data, choose each stage's starting model, train it and write it out."""
 
 import gc
-import shutil
+import math
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from nextstate.atomic import atomic_path, lock_folder, write_json
-from nextstate.data.preparation.run import prepare, prepare_shard
-from nextstate.data.prepared import MANIFEST, Prepared
+from nextstate.checksums import CHECKSUMS, Damaged, write_checksums
+from nextstate.data.pools import held_out_sample
+from nextstate.data.prepared import Prepared
+from nextstate.data.prompting import FILE as PROMPTING_FILE
 from nextstate.data.prompting import Prompting, common_starts
 from nextstate.data.rendering import Renderer
-from nextstate.data.settings import DataSettings
 from nextstate.data.system_prompt import for_cpt
 from nextstate.data.tokenizer import load_tokenizer
+from nextstate.data.trajectory import Trajectory
 from nextstate.engine.deepspeed_engine import DeepSpeedEngine
 from nextstate.engine.engine import Engine
 from nextstate.engine.loop import train
+from nextstate.engine.saving import verify_together
 from nextstate.engine.settings import ParallelSettings, StageSettings, check_layout
 from nextstate.engine.stage import Stage
 from nextstate.engine.torch_engine import TorchEngine
 from nextstate.engine.world import Ranks, join_world
-from nextstate.envs.jobs import explorer_jobs
-from nextstate.envs.recorder import record_real
-from nextstate.envs.registry import make_environment
 from nextstate.errors import UserError
 from nextstate.kernels.paths import kernel_paths
 from nextstate.model.loading import hybrid_config, locate, open_merged, open_weights, read_config, skeleton
@@ -31,15 +32,18 @@ from nextstate.model.lora import Adapted, add_lora, new_adapter
 from nextstate.model.weights import Initial, Weights, read_json
 from nextstate.progress import notice
 from nextstate.runs.folder import RunFolder
+from nextstate.runs.preparing import check_pools, prepare_data, prepare_share
 from nextstate.runs.recipe import Recipe
 from nextstate.runs.report import evaluate_run
+from nextstate.runs.sizing import DataSize, fit_to_data
 from nextstate.scoring.reward import KINDS, RewardFunction
 from nextstate.settings import STAGES, StageName
 from nextstate.stages.cpt import Cpt
-from nextstate.stages.gspo.prompts import Prompts, check_domains
+from nextstate.stages.gspo.prompts import Prompts
 from nextstate.stages.gspo.stage import Gspo
 from nextstate.stages.sft.stage import Sft, TaughtSft
 from nextstate.stages.sft.teacher import Teaching
+from nextstate.stages.validation import Generating, Validation, choose_turns
 
 
 def run_recipe(recipe: Recipe, out: Path) -> None:
@@ -63,102 +67,146 @@ def prepare_run(recipe: Recipe, out: Path, shard: str | None = None, teach: bool
             return teach_ahead(recipe, folder) if teach else None
     if teach:
         raise UserError("--teach needs all the data, so give it to the run that merges, without --shard")
-    if any(recipe.data.record.values()):
-        raise UserError("--shard cannot record. Run `nextstate record` first, and put data.sources for data.record")
     index, _, count = shard.partition("/")
     if not (index.isdecimal() and count.isdecimal()):
         raise UserError(f"--shard {shard}: write it as I/N, such as 0/8")
-    prepare_shard(recipe.data, tokenizer_source(recipe), RunFolder(out).data, recipe.seed, int(index), int(count))
+    prepare_share(recipe, RunFolder(out), int(index), int(count))
 
 
 @contextmanager
 def open_run(recipe: Recipe, out: Path, world: Ranks, stages: Sequence[StageName] = ()) -> Iterator[RunFolder]:
-    """Check that these stages can run, claim the folder, and see that its data is prepared."""
+    """Check that these stages can run, lock the folder, and prepare or repair its data.
+
+    Without `stages` it only prepares, and then verifies all the data however large it is.
+    """
     run = RunFolder(out)
     # A finished stage needs no layout, so one process can evaluate what a cluster trained.
-    unfinished = world.once(lambda: [name for name in stages if getattr(recipe, name).steps and not run.finished(name)])
+    unfinished = world.once(lambda: [name for name in stages if name in recipe.stages and not run.finished(name)])
     check_recipe(recipe, world, unfinished)
     with ExitStack() as held:
 
-        def lock() -> None:
+        def begin() -> None:
             held.enter_context(lock_folder(out))
+            run.remove_leftovers()
+            adopted = run.adopt(recipe)
+            data = prepare_data(adopted, run, thorough=not stages)
+            run.adopt_data(data.fingerprint)
+            if shown := unfinished if stages else adopted.stages:
+                DataSize.of(data).show(adopted, shown)
+            check_pools(adopted, data, unfinished)
 
-        world.once(lock)
-        world.once(lambda: run.adopt(recipe))
-        world.once(lambda: _prepare(recipe, run, unfinished))
+        world.once(begin)
         yield run
 
 
 def check_recipe(recipe: Recipe, world: Ranks, stages: Sequence[StageName]) -> None:
-    """Find now what would otherwise show only when the stages before had finished."""
-    init, teacher = recipe.model.init, recipe.sft.teacher
+    """Raise now for mistakes that would otherwise show only after the earlier stages had finished."""
+    init = recipe.model.init
     config = hybrid_config(world.once(lambda: read_config(init))) if init else recipe.model.shape
-    if stages and not init and "shape" not in recipe.model.model_fields_set:
-        raise UserError("the recipe names no model. Put a shipped one before it, such as quickstart, or set model.init")
+    check_files(recipe, world, stages)
     for name in stages:
-        check_layout(recipe.parallel, getattr(recipe, name), config, world.size)
+        check_layout(recipe.parallel, recipe.stage(name), config, world.size)
+
+
+def check_files(recipe: Recipe, world: Ranks, stages: Sequence[StageName]) -> None:
+    """Raise unless the model is named, and the teacher and reward functions that these stages use can be loaded."""
+    teacher = recipe.sft.teacher
+    if stages and not recipe.model.init and "shape" not in recipe.model.model_fields_set:
+        raise UserError("the recipe names no model. Put a shipped one before it, such as quickstart, or set model.init")
     if "sft" in stages and teacher.model and not teacher.url and not teacher.is_student:
         world.once(lambda: read_config(teacher.model))
     if "gspo" in stages and recipe.gspo.reward not in KINDS:
         world.together(lambda: RewardFunction(recipe.gspo.reward).name)
-
-
-def _prepare(recipe: Recipe, run: RunFolder, stages: Sequence[StageName]) -> None:
-    if any(map(run.started, STAGES)) and (run.data / MANIFEST).exists():
-        notice(f"Going on with the data in {run.data}. The sources are not read again once training has started.")
-        data = Prepared(run.data)
-    else:
-        data = prepare(with_recordings(recipe.data, run.recorded), tokenizer_source(recipe), run.data, recipe.seed)
-    run.adopt_data(data.fingerprint)
-    # An empty pool must show now, while the recipe can still change.
-    if "cpt" in stages:
-        data.documents(recipe.seed)
-    if "sft" in stages:
-        data.pool("sft")
-    if "gspo" in stages:
-        check_domains(data.pool("rl"), recipe.gspo.domains)
-
-
-def tokenizer_source(recipe: Recipe) -> str | None:
-    return str(locate(recipe.model.init, weights=False)) if recipe.model.init else None
+    if recipe.validation.reward and any(recipe.stage(name).scores for name in stages):
+        world.together(lambda: RewardFunction(recipe.validation.reward).name)
 
 
 def train_stage(recipe: Recipe, name: StageName, run: RunFolder, world: Ranks) -> None:
-    settings = getattr(recipe, name)
-    if world.once(lambda: run.finished(name)) or not settings.steps:
+    if (finished := world.once(lambda: run.finished(name))) or name not in recipe.stages:
+        if finished:
+            _verify_model(run.model(name), world)
         if world.first:
-            notice(f"{name}: {'already finished' if settings.steps else f'left out, as {name}.steps is 0'}")
+            notice(f"{name}: {'already finished' if finished else f'left out, as {name}.steps is 0'}")
         return
     data = Prepared(run.data)
-    renderer = Renderer(load_tokenizer(data.tokenizer_path), recipe.data.template)
+    recipe = world.once(lambda: fit_to_data(recipe, data))
+    settings, renderer = recipe.stage(name), Renderer(load_tokenizer(data.tokenizer_path), recipe.data.template)
     before = world.once(lambda: run.predecessor(name))
     origin = str(run.model(before)) if before else recipe.model.init
+    if before:
+        _verify_model(run.model(before), world)
     start = world.once(lambda: locate(origin)) if origin else None
-    # GSPO improves the way of answering that it finds: with reasoning, unless the model has had only CPT.
-    inherited = name == "gspo" and start is not None and Prompting.read(start).reasoning
-    reasoning = recipe.sft.reasoning and (name == "sft" or inherited)
-    template = for_cpt(recipe.data.template) if name == "cpt" else recipe.data.template
+    if start and not before:
+        verify_together(start, world, "*.safetensors")
+    initial, prompting = _promptings(recipe, name, start, data)
 
-    def describe(folder: Path) -> None:
+    def describe(folder: Path, prompting: Prompting = prompting) -> None:
         renderer.tokenizer.save_pretrained(folder)
         # A base model's config may not name the token that ends a reply, and a server would write on past it.
         file = folder / "generation_config.json"
         write_json(file, (read_json(file) if file.exists() else {}) | {"eos_token_id": sorted(renderer.stop_tokens)})
-        Prompting(template=template, reasoning=reasoning, starts=common_starts(data.sample(100))).write(folder)
+        prompting.write(folder)
 
-    def export(checkpoint: Path) -> None:
-        for abandoned in (run.path / name).glob(".partial-*"):  # left by a killed run; the folder's lock is ours
-            shutil.rmtree(abandoned, ignore_errors=True)
+    def export(chosen: Weights) -> None:
         with atomic_path(run.model(name)) as folder:
-            open_weights(checkpoint).write(folder, engine.shapes)
+            chosen.write(folder, engine.shapes)
+            if chosen is engine.source:
+                describe(folder, initial)
+            write_checksums(folder)
 
-    with closing(make_stage(recipe, name, data, renderer, reasoning, run.path / name, world)) as stage:
+    with closing(make_stage(recipe, name, data, renderer, prompting.reasoning, run.path / name, world)) as stage:
         weights = _pretrained(recipe, start) if start else _from_scratch(recipe, renderer)
         engine = make_engine(weights, settings, recipe.parallel, world)
         if world.first:
             _announce(f"{name}: {settings.steps:,} steps from {origin or 'scratch'}", engine)
-        final = train(stage, engine, run.path / name, recipe.logging, describe)
-    world.once(lambda: export(final))
+        validation = None
+        if settings.validate_every:
+            held_out = held_out_sample(data.pool("validation"), recipe.validation.trajectories, recipe.seed)
+            generating = _generating(recipe, stage, held_out, renderer) if settings.scores else None
+            validation = Validation(held_out, renderer, initial, prompting, generating)
+        chosen = train(stage, engine, run.path / name, recipe.logging, describe, validation)
+    world.once(lambda: export(chosen))
+
+
+def _verify_model(folder: Path, world: Ranks) -> None:
+    try:
+        verify_together(folder, world)
+    except Damaged as fault:
+        raise Damaged(
+            f"{fault}. Delete {folder}, and `nextstate run` writes it again from the stage's checkpoint. "
+            f"If you changed it on purpose, delete {folder / CHECKSUMS}"
+        ) from None
+
+
+def _promptings(recipe: Recipe, name: StageName, start: Path | None, data: Prepared) -> tuple[Prompting, Prompting]:
+    """How to prompt the model that a stage starts from, and the model that it trains."""
+    # GSPO answers as its starting model does: with reasoning, unless that model has had only CPT.
+    inherited = name == "gspo" and start is not None and Prompting.read(start).reasoning
+    trained = Prompting(
+        template=for_cpt(recipe.data.template) if name == "cpt" else recipe.data.template,
+        reasoning=recipe.sft.reasoning and (name == "sft" or inherited),
+        starts=common_starts(data.sample(100)),
+    )
+    if start is None:
+        return trained, trained
+    if (start / PROMPTING_FILE).exists():
+        return Prompting.read(start), trained
+    return trained.model_copy(update={"template": recipe.data.template, "reasoning": recipe.sft.reasoning}), trained
+
+
+def _generating(recipe: Recipe, stage: Stage, held_out: list[Trajectory], renderer: Renderer) -> Generating:
+    """GSPO's validation keeps to its prompt limit, and uses its reward function and rollout servers."""
+    reward, limit, servers = recipe.validation.reward, math.inf, None
+    if isinstance(stage, Gspo):
+        reward = reward or ("" if recipe.gspo.reward in KINDS else recipe.gspo.reward)
+        limit, servers = recipe.gspo.max_prompt_tokens, stage.policy if stage.servers else None
+
+    def fitting(trajectory: Trajectory) -> int:
+        return max(1, bisect_right(renderer.history(trajectory).asked, limit))
+
+    function = RewardFunction(reward) if reward else None
+    turns = choose_turns(held_out, recipe.validation.turns, recipe.seed, fitting)
+    return Generating(turns, recipe.validation.batch_turns, recipe.validation_answer_tokens, function, servers)
 
 
 def _announce(work: str, engine: Engine) -> None:
@@ -186,7 +234,8 @@ def teach_ahead(recipe: Recipe, run: RunFolder) -> None:
     if not recipe.sft.teacher.model or recipe.sft.teacher.is_student:
         raise UserError("--teach needs sft.teacher.model, and one other than self")
     if not run.started("sft"):
-        _teaching(recipe, Prepared(run.data), run.path / "sft").run(Ranks())
+        data = Prepared(run.data)
+        _teaching(fit_to_data(recipe, data), data, run.path / "sft").run(Ranks())
 
 
 def _teaching(recipe: Recipe, data: Prepared, folder: Path) -> Teaching:
@@ -200,6 +249,8 @@ def make_engine(weights: Weights, settings: StageSettings, parallel: ParallelSet
 
 def _from_scratch(recipe: Recipe, renderer: Renderer) -> Weights:
     shape = recipe.model.shape.for_tokens(len(renderer.tokenizer))
+    if not recipe.model.shape.states_context:
+        shape = shape.model_copy(update={"max_position_embeddings": recipe.data.max_tokens})
     return Initial(shape, recipe.seed, renderer.tokenizer.eos_token_id)
 
 
@@ -219,23 +270,3 @@ def _pretrained(recipe: Recipe, start: Path) -> Weights:
     add_lora(adapted, model.lora_rank, 1.0)
     base = str(start.resolve()) if Path(model.init).expanduser().exists() else model.init
     return new_adapter(weights, base, adapted.shapes, model.lora_rank, model.lora_alpha, recipe.seed)
-
-
-SEED = 0
-"""Not the recipe's: runs of several seeds then share their data, and any other seed gives episodes to test on."""
-
-
-def with_recordings(data: DataSettings, folder: Path) -> DataSettings:
-    """Record what `folder` still lacks, and add its files to the sources."""
-    # All are made first, so that a missing program does not wait for an hour of recording.
-    environments = {domain: make_environment(domain) for domain, episodes in data.record.items() if episodes}
-    if live := [environment for environment in environments.values() if environment.live]:
-        raise UserError(
-            f"data.record.{live[0].domain} would change {live[0].live} for real. "
-            "Record it with `nextstate record`, and name that file in data.sources"
-        )
-    files = []
-    for domain, environment in environments.items():
-        files.append(file := folder / f"{domain}.jsonl")
-        notice(f"{file}: {record_real(environment, explorer_jobs(environment, data.record[domain], SEED), file)}")
-    return data.model_copy(update={"sources": [*data.sources, *map(str, files)]})

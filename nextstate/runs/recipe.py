@@ -4,32 +4,40 @@ import re
 import tomllib
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import tomli_w
 from pydantic import NonNegativeInt, ValidationError
 
+from nextstate.checksums import Damaged
 from nextstate.data.settings import DataSettings
-from nextstate.engine.settings import LoggingSettings, ParallelSettings
+from nextstate.engine.settings import LoggingSettings, ParallelSettings, StageSettings
 from nextstate.errors import UserError, describe_invalid
 from nextstate.evaluation.settings import EvalSettings
 from nextstate.hashing import hex_digest
 from nextstate.model.config import ModelSettings
 from nextstate.scoring.settings import JudgeSettings
 from nextstate.settings import STAGES, Settings, StageName
-from nextstate.stages.settings import CptSettings, GspoSettings, PlanSettings, SftSettings
+from nextstate.stages.settings import CptSettings, GspoSettings, PlanSettings, SftSettings, ValidationSettings
 
 # A wheel carries the checkout's configs/ inside the package.
 _PACKAGE = Path(__file__).parents[1]
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 ABLATIONS = "ablations/"
-_FREE = re.compile(r"^(cpt|sft|gspo)\.(checkpoint_every$|server\.|teacher\.(url|concurrency|timeout)$)")
+_FREE = re.compile(
+    r"^(cpt|sft|gspo)\.(checkpoint_every$|keep_checkpoints$|server\.|teacher\.(url|concurrency|timeout)$)"
+    r"|^validation\.batch_turns$"
+)
+_VALIDATION_KEYS = ("validate_every", "validate_scores", "best_by", "keep_best", "patience")
+_UNUSED = {"epochs": None, "max_steps": None, "validation": None, "learn_rule_reasoning": True}
+"""Keys that release 0.1.0 lacked. At these values they are left out of fingerprints, which so stay as they were."""
+_FIRST_LINE, _LAST_LINE = "# The resolved recipe of a run. Its last line marks the end.", "# end"
 _LISTS = ("data.sources", "data.benchmarks", "gspo.domains", "gspo.server.urls")
 
 
 class Recipe(Settings):
     version: Literal[1] = 1
-    """Of the recipe format, and of the run folder that holds it."""
+    """The version of the recipe format, and of the run folder that holds the recipe."""
     seed: NonNegativeInt = 0
     """Decides the first weights, the order of the data and every sample."""
     data: DataSettings = DataSettings()
@@ -38,13 +46,35 @@ class Recipe(Settings):
     cpt: CptSettings = CptSettings()
     sft: SftSettings = SftSettings()
     gspo: GspoSettings = GspoSettings()
+    validation: ValidationSettings = ValidationSettings()
     judge: JudgeSettings = JudgeSettings()
     eval: EvalSettings = EvalSettings()
     logging: LoggingSettings = LoggingSettings()
     plan: PlanSettings = PlanSettings()
 
+    @property
+    def stages(self) -> list[StageName]:
+        """The stages that are not left out."""
+        return [name for name in STAGES if self.stage(name).steps]
+
+    @property
+    def validation_answer_tokens(self) -> int:
+        """The longest answer that validation generates."""
+        return self.eval.max_new_tokens or min(4096, self.data.max_tokens)
+
+    def stage(self, name: StageName) -> StageSettings:
+        return getattr(self, name)
+
+    def without_validation(self) -> Self:
+        off = {"validate_every": 0, "keep_best": False, "patience": 0}
+        changed: dict[str, Settings] = {name: self.stage(name).model_copy(update=off) for name in STAGES}
+        return self.model_copy(update=changed | {"data": self.data.model_copy(update={"validation": None})})
+
     def to_toml(self) -> str:
-        return tomli_w.dumps(self.model_dump(mode="json", exclude_none=True))
+        values = self.model_dump(mode="json", exclude_none=True)
+        if "shape" in self.model.model_fields_set and not self.model.shape.states_context:
+            del values["model"]["shape"]["max_position_embeddings"]
+        return f"{_FIRST_LINE}\n{tomli_w.dumps(values)}{_LAST_LINE}\n"
 
     def flat(self) -> dict[str, Any]:
         """Every value under its dotted key."""
@@ -52,9 +82,16 @@ class Recipe(Settings):
 
     def binding(self, stages: Iterable[StageName]) -> dict[str, Any]:
         """The values that the results of these stages rest on. The others may change when a run resumes."""
-        sections = {"seed", "data", "model", *stages}
-        flat = {key: value for key, value in self.flat().items() if key.split(".")[0] in sections}
-        bound = {key: value for key, value in flat.items() if not _FREE.search(key)}
+        names = list(stages)
+        selecting = [name for name in names if self.stage(name).selects]
+        sections = {"seed", "data", "model", *names, *(["validation"] if selecting else [])}
+        watched = {f"{name}.{key}" for name in names if name not in selecting for key in _VALIDATION_KEYS}
+        bound = {
+            key: value
+            for key, value in self.flat().items()
+            if key.split(".")[0] in sections
+            and not (_FREE.search(key) or key in watched or _UNUSED.get(key.partition(".")[2], ...) is value)
+        }
         return bound | ({"judge.model": self.judge.model} if "gspo" in sections else {})
 
     def fingerprint(self, stage: StageName) -> str:
@@ -73,13 +110,22 @@ def load_recipe(names: Sequence[str | Path], settings: Sequence[str] = (), last:
     merged: dict[str, Any] = {}
     named = (layer for name in names for layer in _layers(str(name), Path()))
     for layer in [*named, *map(_setting, settings), *(_layers(last, Path()) if last else ())]:
+        for stage in STAGES:  # of `steps` and `epochs`, the one that was set last decides
+            if isinstance(old := merged.get(stage), dict) and isinstance(new := layer.get(stage), dict):
+                if new.get("steps") and "epochs" not in new:
+                    old.pop("epochs", None)
+                elif "epochs" in new:
+                    old.pop("steps", None)
         merged = _overlay(merged, layer)
     try:
-        return Recipe.model_validate(merged)
+        recipe = Recipe.model_validate(merged)
     except ValidationError as error:
         raise UserError(
             f"recipe {' '.join(map(str, filter(None, [*names, last])))}: {describe_invalid(error)}"
         ) from None
+    if recipe.data.validation is None and any(recipe.stage(name).validate_every for name in STAGES):
+        return recipe.model_copy(update={"data": recipe.data.model_copy(update={"validation": 0.5})})
+    return recipe
 
 
 def _layers(name: str, beside: Path, chain: tuple[Path, ...] = ()) -> Iterator[dict[str, Any]]:
@@ -91,9 +137,11 @@ def _layers(name: str, beside: Path, chain: tuple[Path, ...] = ()) -> Iterator[d
     if path.resolve() in chain:
         raise UserError(f"{path} extends itself")
     try:
-        layer = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        layer = tomllib.loads(text := path.read_text(encoding="utf-8-sig"))
     except ValueError as error:
         raise UserError(f"{path} is not UTF-8 TOML: {error}") from None
+    if text.startswith(_FIRST_LINE) and _LAST_LINE not in text.splitlines():
+        raise Damaged(f"{path} is cut short. Delete it, and give the recipes that the run was started with")
     bases = layer.pop("extends", [])
     for base in bases if isinstance(bases, list) else [bases]:
         yield from _layers(str(base), path.parent, (*chain, path.resolve()))

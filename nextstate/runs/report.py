@@ -1,14 +1,13 @@
 """The end of `nextstate run`: every stage on the test pool, beside the baselines, as tables and a report."""
 
 import json
-import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 from nextstate import printing
 from nextstate.atomic import write_json
-from nextstate.data.pools import evenly
+from nextstate.data.pools import held_out_sample
 from nextstate.data.prepared import Prepared
 from nextstate.data.trajectory import Trajectory
 from nextstate.errors import UserError
@@ -21,11 +20,12 @@ from nextstate.hashing import folder_stamp
 from nextstate.inference.opening import open_generator
 from nextstate.inference.stored import Journaled
 from nextstate.inference.world_model import PromptedModel, WorldModel
+from nextstate.printing import Cell, Row, Table
 from nextstate.scoring.judge import OfflineJudge
 from nextstate.settings import STAGES
 
 VERSION = 1
-_CANDIDATES = 2000
+_VALIDATION_FORMS = {"loss": ".3f", "score": ".1f", "reward": ".3f"}
 _EXAMPLES = 10
 _EXAMPLES_PRINTED = 5
 
@@ -60,7 +60,8 @@ def evaluate_run(
     training = read_training_turns(prepared)
     baselines = score_baselines(queries, training, run / "evaluation")
     last = list(models)[-1]
-    report = {
+    metrics = {stage: page.read_metrics(run / stage / "metrics.jsonl") for stage in models}
+    report: Figures = {
         "version": VERSION,
         "seed": seed,
         "judge": judge.name,
@@ -69,24 +70,43 @@ def evaluate_run(
         "stages": {stage: summarise(rows) for stage, rows in results.items()},
         "baselines": {name: rows and summarise(rows) for name, rows in baselines.items()},
         "sampled": _sampled_gain(models, held_out[: settings.sampled_trajectories], settings, seed),
+        "validation": {stage: _validation(own) for stage, own in metrics.items() if "validation_loss" in own},
         "teacher": json.loads(file.read_bytes()) if (file := run / "sft/teacher/retention.json").exists() else None,
         "examples": _unseen_examples(results[last], training),
         "misses": examples.misses(results[last]),
     }
     write_json(run / "report.json", report)
-    charts = {stage: page.charts(page.read_metrics(run / stage / "metrics.jsonl")) for stage in models}
-    page.write_page(run / "report.html", "run.html", name=run.resolve().name, report=report, charts=charts)
+    charts = {stage: page.charts(own) for stage, own in metrics.items()}
+    page.write_page(
+        run / "report.html",
+        "run.html",
+        name=run.resolve().name,
+        report=report,
+        charts=charts,
+        validation=_validation_table(report["validation"]),
+    )
     _print(report, run)
     return report
 
 
-def held_out_sample(pool: Sequence[Trajectory], count: int, seed: int) -> list[Trajectory]:
-    """Sample trajectories at random, equally from each domain where possible, since the score is a mean of domains."""
-    draws = random.Random(seed)
-    places: dict[int, None] = {}
-    while len(places) < min(max(count, _CANDIDATES), len(pool)):
-        places[draws.randrange(len(pool))] = None
-    return evenly((pool[place] for place in places), lambda _: 1)[:count]
+def _validation(metrics: dict[str, dict[int, float]]) -> Figures:
+    """A stage's validation figures at its start, at the step whose model it handed on, and at its last step."""
+    last = max(metrics["validation_loss"])
+    steps = {"start": 0, "kept": int(metrics.get("best_step", {}).get(last, last)), "last": last}
+    names = [name for name in ("loss", "score", "reward") if f"validation_{name}" in metrics]
+    return {
+        moment: {"step": step} | {name: metrics[f"validation_{name}"].get(step) for name in names}
+        for moment, step in steps.items()
+    }
+
+
+def _validation_table(stages: Figures) -> Table:
+    def cell(figures: Figures) -> Cell:
+        shown = (f"{figures[name]:{form}}" for name, form in _VALIDATION_FORMS.items() if figures.get(name) is not None)
+        return Cell(" / ".join(shown), f"step {figures['step']:,}")
+
+    rows = [Row(stage, list(map(cell, moments.values()))) for stage, moments in stages.items()]
+    return Table("Validation loss / score", ["start", "handed on", "last"], rows)
 
 
 def _sampled_gain(
@@ -119,6 +139,7 @@ def _unseen_examples(results: list[TurnResult], training: TrainingTurns) -> Figu
 def _print(report: Figures, run: Path) -> None:
     shown, final = report["examples"], report["stages"][report["final"]]
     examples.show_examples(f"{shown['title']}, predicted by {report['final']}", shown["turns"][:_EXAMPLES_PRINTED])
+    printing.show(_validation_table(report["validation"]))
     printing.show(tables.headline(report["stages"], report["baselines"]))
     printing.say(
         f"Greedy, on {final['rows']:,} turns of {report['trajectories']:,} held-out trajectories, with 95% intervals. "

@@ -1,4 +1,4 @@
-"""The recipe's `[cpt]`, `[sft]`, `[gspo]` and `[plan]` sections. Batch sizes and rates are our choices."""
+"""The recipe's `[cpt]`, `[sft]`, `[gspo]`, `[validation]` and `[plan]` sections."""
 
 import re
 from typing import Annotated, Literal, Self
@@ -18,9 +18,11 @@ from nextstate.data.settings import StoredTemplate
 from nextstate.endpoint.settings import Connection, Url, base_url
 from nextstate.engine.settings import StageSettings
 from nextstate.scoring.reward import KINDS
-from nextstate.settings import Settings
+from nextstate.settings import Settings, StageName
 
-Weights = dict[str, Annotated[float, Field(ge=0.01, le=100)]]
+DomainWeights = dict[str, Literal[0] | Annotated[float, Field(ge=0.01, le=100)]]
+FUNCTION = r".+:\w+"
+"""A user's function, as `FILE.py:NAME` or `MODULE:NAME`."""
 
 
 class NextTokenSettings(StageSettings):
@@ -37,7 +39,7 @@ class TeacherSettings(Connection):
     """Rejection sampling. Without a `model` there is none, and the reasoning is the data's own or written by rule."""
 
     model: str = ""
-    """Its name at `url`. Without a URL: a folder, a hub id, or `self` for the model as SFT finds it."""
+    """Its name at `url`. Without a URL: a folder, a hub id, or `self` for the model that SFT starts from."""
     url: Url = ""
     """An OpenAI-compatible server."""
     template: StoredTemplate | None = None
@@ -51,7 +53,7 @@ class TeacherSettings(Connection):
     threshold: float = Field(75, ge=0, le=100)
     """A turn whose best answer scores less is dropped. 75 is a mean mark of 4."""
     temperature: PositiveFloat = 1.0
-    """Of sampling."""
+    """The teacher's sampling temperature."""
     max_new_tokens: PositiveInt = 8192
     """A longer answer, reasoning included, is cut off and dropped."""
 
@@ -75,8 +77,10 @@ class SftSettings(NextTokenSettings):
     """Trajectories in a step, each with all of its turns."""
     reasoning: bool = True
     """False trains the model to answer at once, in GSPO too."""
-    weights: Weights = Field(default_factory=dict)
-    """How often a trajectory of each domain is drawn, relative to the others. One not named here has 1."""
+    learn_rule_reasoning: bool = True
+    """False keeps rule-written reasoning out of the loss, so that a model that reasons already keeps its own way."""
+    weights: DomainWeights = Field(default_factory=dict)
+    """How often a trajectory of each domain is drawn, relative to the others. The default is 1, and 0 is never."""
     teacher: TeacherSettings = TeacherSettings()
 
     @model_validator(mode="after")
@@ -101,15 +105,17 @@ class ServerSettings(Connection):
 
 class GspoSettings(StageSettings):
     learning_rate: PositiveFloat = 1e-6
-    """The peak."""
+    """The peak rate."""
+    best_by: Literal["loss", "score"] = "score"
+    """GSPO does not minimise the loss, which often rises while its answers improve."""
     prompts: PositiveInt = 64
     """Turns in a step."""
     turns: PositiveInt = 1
-    """How many of them one trajectory gives. The report found that more than one makes training collapse."""
+    """How many of those turns come from one trajectory. The report found that more than one makes training collapse."""
     domains: list[str] = Field(default_factory=list)
-    """Train on these alone. Default: all."""
-    weights: Weights = Field(default_factory=dict)
-    """As in SFT."""
+    """A short way to give every other domain the weight 0. Default: all."""
+    weights: DomainWeights = Field(default_factory=dict)
+    """How often a trajectory of each domain is drawn, as in SFT."""
     group_size: int = Field(8, ge=2)
     """Completions sampled for each prompt."""
     minibatches: PositiveInt = 4
@@ -119,7 +125,7 @@ class GspoSettings(StageSettings):
     max_new_tokens: PositiveInt = 8192
     """A longer completion is cut off, and its reward is 0."""
     temperature: PositiveFloat = 1.0
-    """Of sampling, and of the log-probs in the objective."""
+    """For sampling, and for the log-probs in the objective."""
     top_p: float = Field(1.0, gt=0, le=1)
     """Sample from the likeliest tokens that together have this probability."""
     ratio: Literal["sequence", "token"] = "sequence"
@@ -137,9 +143,22 @@ class GspoSettings(StageSettings):
     @field_validator("reward")
     @classmethod
     def _known(cls, reward: str) -> str:
-        if reward not in KINDS and not re.fullmatch(r".+:\w+", reward):
+        if reward not in KINDS and not re.fullmatch(FUNCTION, reward):
             raise ValueError(f"give one of {', '.join(KINDS)}, or a function as FILE.py:NAME")
         return reward
+
+
+class ValidationSettings(Settings):
+    """What is measured. All stages share it, so that their figures can be compared."""
+
+    trajectories: PositiveInt = 200
+    """The most trajectories of the validation pool to use. The loss covers all their turns."""
+    turns: PositiveInt = 200
+    """The most of those turns to generate an answer to."""
+    batch_turns: PositiveInt = 256
+    """The most turns that one rank generates at once, which bounds the memory of their keys and values."""
+    reward: str = Field("", pattern=f"^({FUNCTION})?$")
+    """Your own function, which then decides the score. Default: in GSPO, `gspo.reward` if that is a function."""
 
 
 class PlanSettings(Settings):
@@ -147,7 +166,13 @@ class PlanSettings(Settings):
 
     ranks: PositiveInt = 1
     """GPUs, or CPU processes."""
+    stage_ranks: dict[StageName, PositiveInt] = Field(default_factory=dict)
+    """The ranks of stages that run on another number."""
     device: Literal["cuda", "cpu"] = "cuda"
     """What a rank computes on."""
     memory_gib: PositiveFloat = 79
     """Of one rank. An 80 GB H100 has 79 GiB."""
+    tokens_per_second: PositiveFloat | dict[StageName, PositiveFloat] | None = None
+    """One rank's throughput, for all stages or by stage, from which hours are estimated."""
+    measured: str = ""
+    """A run folder, such as a short trial's, whose metrics give the throughput where none is stated."""

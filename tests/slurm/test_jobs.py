@@ -86,14 +86,14 @@ def test_preemption_saves_and_requeues_and_scancel_only_saves(cluster, corpus, t
     cluster.run("scancel", job)
     wait_for(lambda: cluster.job(job)["JobState"] not in ("RUNNING", "COMPLETING"))
     assert (cluster.job(job)["JobState"], cluster.job(job)["Restarts"]) == ("CANCELLED", "1"), logs(tmp_path)
-    (second,) = saved()
+    second = max(saved())
     assert second > first, logs(tmp_path)
     assert [line["step"] for line in metrics(tmp_path, "cpt")] == list(range(1, second + 1))
 
 
 def test_a_failed_job_cancels_the_rest_of_the_chain(cluster, tmp_path):
     printed = cluster.run(
-        SLURM / "chain.sh", "nonesuch", "--out", tmp_path, "--shards=1", "--train", " ".join(ONE_NODE)
+        SLURM / "chain.sh", "nonesuch", "--no-plan", "--out", tmp_path, "--shards=1", "--train", " ".join(ONE_NODE)
     )
     wait_for(lambda: not cluster.queue())
     states = [cluster.job(line.split()[1])["JobState"] for line in printed.stdout.splitlines()]
@@ -103,7 +103,40 @@ def test_a_failed_job_cancels_the_rest_of_the_chain(cluster, tmp_path):
 
 def test_a_refused_job_leaves_no_half_chain(cluster, tmp_path):
     options = ["--all=--hold", "--train", " ".join(ONE_NODE), "--gspo", "--partition=nonesuch"]
-    done = cluster.run(SLURM / "chain.sh", "smoke", "--out", tmp_path, *options, check=False)
+    done = cluster.run(SLURM / "chain.sh", "smoke", "--no-plan", "--out", tmp_path, *options, check=False)
     assert done.returncode == 1
     assert "refused the gspo job" in done.stderr
     assert not cluster.queue()
+
+
+def dry_run(*arguments):
+    return subprocess.run([SLURM / "chain.sh", *map(str, arguments), "--dry-run"], capture_output=True, text=True)
+
+
+def test_a_dry_run_plans_for_the_gpus_that_are_asked_for_and_writes_nothing(corpus, tmp_path):
+    arguments = [
+        "smoke",
+        *overlay(corpus, "parallel.expert=4"),
+        "--out",
+        tmp_path / "run",
+        "--train",
+        "-N2 --gres=gpu:a:2",
+    ]
+    done = dry_run(*arguments)
+    assert done.returncode == 0, done.stderr
+    assert "Each of 4 x cpu" in done.stderr
+    assert [line.split()[0] for line in done.stdout.splitlines()] == ["sbatch"] * 6
+    assert "--dependency=afterok:CPT_JOB" in done.stdout
+    assert not list(tmp_path.iterdir())
+    done = dry_run(*arguments, "--gspo", "--nodes 3")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "needs a multiple of 4 ranks, and this run has 6" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"), [(["ful.toml"], "neither a file"), (["smoke", "--set", "cpt.stpes=1"], "unknown key")]
+)
+def test_a_mistake_submits_nothing(arguments, message, tmp_path):
+    done = dry_run(*arguments, "--out", tmp_path)
+    assert (done.returncode, done.stdout) == (1, "")
+    assert message in done.stderr

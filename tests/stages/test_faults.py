@@ -163,7 +163,7 @@ def test_many_non_finite_steps_stop_the_run_without_saving_them(recipe_for, tmp_
     poison(monkeypatch, range(3, 1000))
     with pytest.raises(UserError, match="10 updates in a row"):
         train_alone(recipe_for("cpt.steps=50"), tmp_path, ["cpt"])
-    (last,) = checkpoints(tmp_path / "cpt")
+    last = checkpoints(tmp_path / "cpt")[-1]
     assert all(tensor.isfinite().all() for tensor in load_file(next(last.glob("rank-*"))).values())
 
 

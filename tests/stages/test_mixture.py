@@ -1,5 +1,8 @@
 """Where a run's data comes from, and in which proportions the stages draw it."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
 import pytest
 
 from nextstate.data.prepared import Prepared
@@ -7,9 +10,9 @@ from nextstate.data.settings import POOLS
 from nextstate.data.trajectory import Trajectory, read_trajectories
 from nextstate.engine.world import Ranks
 from nextstate.errors import UserError
-from nextstate.runs.pipeline import open_run
+from nextstate.runs.pipeline import open_run, prepare_run
 from nextstate.runs.recipe import load_recipe
-from nextstate.stages.order import places, take
+from nextstate.stages.order import draw_rates, places, take
 from tests.runs import small_recipe
 
 POOL = [Trajectory(id=str(n), domain="rare" if n < 10 else "common", turns=[]) for n in range(100)]
@@ -20,10 +23,27 @@ def test_without_weights_nothing_is_passed_over():
 
 
 def test_weights_set_the_proportions_and_a_position_resumes_them():
-    taken, end = take(POOL, 0, 0, 1000, {"rare": 9})
+    taken, end = take(POOL, 0, 0, 1000, draw_rates({"rare": 9}))
     assert sum(each.domain == "rare" for each in taken) == pytest.approx(500, abs=50)
-    first, middle = take(POOL, 0, 0, 300, {"rare": 9})
-    assert take(POOL, 0, middle, 700, {"rare": 9}) == (taken[len(first) :], end)
+    first, middle = take(POOL, 0, 0, 300, draw_rates({"rare": 9}))
+    assert take(POOL, 0, middle, 700, draw_rates({"rare": 9})) == (taken[len(first) :], end)
+
+
+def test_naming_domains_equals_giving_the_others_no_weight():
+    taken, end = take(POOL, 0, 0, 30, draw_rates({}, ["rare"]))
+    assert {each.domain for each in taken} == {"rare"}
+    assert take(POOL, 0, 0, 30, draw_rates({"common": 0})) == (taken, end)
+
+
+def test_the_tasks_of_an_array_share_one_recording(tmp_path, need_program):
+    need_program("bwrap", "tmux")
+    recipe = load_recipe(["smoke"], ["data={sources=[], record={terminal=4}, vocab_size=400}"])
+    with ThreadPoolExecutor(2) as tasks:
+        list(tasks.map(partial(prepare_run, recipe, tmp_path), ["0/2", "1/2"]))
+    shards = set(tmp_path.glob("data/shards/[!.]*"))
+    prepare_run(recipe, tmp_path)
+    assert Prepared(tmp_path / "data").manifest.account.imported.total_episodes == 4
+    assert set(tmp_path.glob("data/shards/[!.]*")) == shards
 
 
 def test_a_run_records_its_episodes_once_and_adds_them_to_its_sources(corpus, tmp_path, need_program):

@@ -1,23 +1,25 @@
 """The second pass: a chunk becomes a shard, with its trajectories by pool and its CPT documents as masked tokens."""
 
+import zlib
 from bisect import bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 
+from nextstate.checksums import CHECKSUMS, Damaged, verify_folder
 from nextstate.data.filters import MIN_TURNS, TOO_SHORT
 from nextstate.data.loss_mask import loss_mask
 from nextstate.data.messages import Template
 from nextstate.data.pools import pool_of, task_hash
 from nextstate.data.preparation.jobs import Tick, hash_files
 from nextstate.data.preparation.scan import EXACT, NEAR, Chunk
-from nextstate.data.prepared import Account, External, Part, stamp_of
+from nextstate.data.prepared import CRC, CUT_TURNS, UNFIT_TRAJECTORIES, Account, External, Part, document_crc, stamp_of
 from nextstate.data.rendering import History, Renderer
 from nextstate.data.settings import DataSettings, Pool
 from nextstate.data.system_prompt import for_cpt
@@ -40,6 +42,25 @@ class ShardManifest(BaseModel):
     content: str
 
 
+def hash_content(folder: Path) -> str:
+    """Hash a shard's or a tokenizer's files, without the manifest and checksums that describe them."""
+    return hash_files([file for file in folder.iterdir() if file.name not in (SHARD, CHECKSUMS) and file.suffix != CRC])
+
+
+def verify_job(folder: Path, contents: bool = True) -> None:
+    """Raise `Damaged` if a job's folder is not as it was written. A shard without checksums has its hash checked."""
+    if not folder.is_dir():
+        raise Damaged(f"{folder} is missing")
+    verify_folder(folder, contents)
+    if contents and (folder / SHARD).exists() and not (folder / CHECKSUMS).exists():
+        try:
+            shard = ShardManifest.model_validate_json((folder / SHARD).read_bytes())
+        except ValidationError:
+            raise Damaged(f"{folder / SHARD} is damaged") from None
+        if not shard.external and shard.content != hash_content(folder):
+            raise Damaged(f"a file in {folder} is damaged or missing")
+
+
 @lru_cache(maxsize=1)
 def load_renderer(tokenizer: Path, template: Template) -> Renderer:
     from nextstate.data.tokenizer import load_tokenizer  # takes seconds, which a finished preparation need not spend
@@ -55,11 +76,19 @@ def _batches(chunk: Chunk, tick: Tick) -> Iterator[list[bytes]]:
 
 
 def encode_trajectories(
-    chunk: Chunk, verdicts: np.ndarray, settings: DataSettings, tokenizer: Path, seed: int, folder: Path, tick: Tick
+    chunk: Chunk,
+    verdicts: np.ndarray,
+    validation_start: int,
+    settings: DataSettings,
+    tokenizer: Path,
+    seed: int,
+    folder: Path,
+    tick: Tick,
 ) -> None:
+    """Held-out tasks whose hash is `validation_start` or more go to the validation pool."""
     encoder, remaining = _Encoder(settings, tokenizer), iter(verdicts.tolist())
     for lines in _batches(chunk, tick):
-        admitted = [row for line in lines if (row := encoder.admit(line, next(remaining)))]
+        admitted = [row for line in lines if (row := encoder.admit(line, next(remaining), validation_start))]
         histories = encoder.renderer.histories([trajectory for trajectory, _, _ in admitted])
         for row, history in zip(admitted, histories, strict=True):
             encoder.add_trajectory(*row, history, seed)
@@ -83,11 +112,13 @@ class _Encoder:
         self.dtype = token_type(len(self.renderer.tokenizer))
         self.account = Account()
         self.lines: dict[Pool, list[bytes]] = defaultdict(list)
+        self.domains: dict[Pool, Counter[str]] = defaultdict(Counter)
         self.corpora: dict[str, list[Document]] = defaultdict(list)
 
-    def admit(self, line: bytes, verdict: int) -> tuple[Trajectory, Pool, bytes] | None:
+    def admit(self, line: bytes, verdict: int, validation_start: int) -> tuple[Trajectory, Pool, bytes] | None:
         trajectory = Trajectory.model_validate_json(line)
-        pool, reason = pool_of(task_hash(trajectory), self.settings.pools), _DUPLICATES.get(verdict)
+        task = task_hash(trajectory)
+        pool, reason = pool_of(task, self.settings.pools), _DUPLICATES.get(verdict)
         if verdict > 0:
             trajectory.demonstrations, trajectory.turns = trajectory.turns[:verdict], trajectory.turns[verdict:]
             self.account.count("few-shot turns, now demonstrations", 0, verdict)
@@ -97,20 +128,21 @@ class _Encoder:
         if reason:
             self.account.count(reason, 1, len(trajectory.turns))
             return None
-        return trajectory, pool, line
+        return trajectory, "validation" if pool == "test" and task >= validation_start else pool, line
 
     def add_trajectory(self, trajectory: Trajectory, pool: Pool, line: bytes, history: History, seed: int) -> None:
         fit = bisect_right(history.answers, self.settings.max_tokens, key=lambda span: span[1])
         if not fit:
-            self.account.count("the first turn ends past data.max_tokens", 1, len(trajectory.turns))
+            self.account.count(UNFIT_TRAJECTORIES, 1, len(trajectory.turns))
             return
         if fit < len(trajectory.turns):
             self.account.cut += 1
-            self.account.count("turns past data.max_tokens", 0, len(trajectory.turns) - fit)
+            self.account.count(CUT_TURNS, 0, len(trajectory.turns) - fit)
             del trajectory.turns[fit:]
             line = trajectory.to_line()
         length = history.answers[fit - 1][1]
         self.lines[pool].append(line)
+        self.domains[pool][trajectory.domain] += 1
         self.account.count(pool, 1, fit)
         self.account.tokens[pool] += length
         if pool != "cpt":
@@ -139,21 +171,29 @@ class _Encoder:
                 self.account.document_tokens[name] += len(window)
 
     def write(self, folder: Path) -> None:
-        pools, corpora = {}, {}
+        pools, corpora, checksums = {}, {}, {}
         for pool, lines in self.lines.items():
             with (folder / f"{pool}.jsonl").open("wb") as file:
                 file.writelines(lines)
             np.cumsum([0, *map(len, lines)], dtype="<i8").tofile(folder / f"{pool}.offsets")
-            pools[pool] = Part(path=pool, count=len(lines), tokens=self.account.tokens[pool])
+            checksums[f"{pool}{CRC}"] = list(map(zlib.crc32, lines))
+            pools[pool] = Part(
+                path=pool,
+                count=len(lines),
+                tokens=self.account.tokens[pool],
+                domains=self.domains[pool],
+                checksums=True,
+            )
         for number, (name, documents) in enumerate(self.corpora.items()):
             path = f"tokens-{number}"  # a domain is any string, so it cannot name a file
             tokens, masks = zip(*documents, strict=True)
             write_indexed(folder / path, tokens)
             write_indexed(folder / f"{path}.mask", masks)
-            corpora[name] = Part(path=path, count=len(tokens), tokens=sum(map(len, tokens)))
-        shard = ShardManifest(
-            pools=pools, corpora=corpora, account=self.account, content=hash_files(list(folder.iterdir()))
-        )
+            checksums[f"{path}{CRC}"] = [document_crc(*document) for document in documents]
+            corpora[name] = Part(path=path, count=len(tokens), tokens=sum(map(len, tokens)), checksums=True)
+        for name, values in checksums.items():
+            np.array(values, "<u4").tofile(folder / name)
+        shard = ShardManifest(pools=pools, corpora=corpora, account=self.account, content=hash_content(folder))
         (folder / SHARD).write_text(shard.model_dump_json(), encoding="utf-8")
 
 

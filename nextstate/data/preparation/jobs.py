@@ -20,6 +20,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from nextstate.atomic import atomic_path
+from nextstate.checksums import write_checksums
 from nextstate.errors import UserError
 from nextstate.hashing import hex_digest
 from nextstate.machine import cores
@@ -61,6 +62,7 @@ class CachedJob:
                 with atomic_path(self.folder) as scratch:
                     scratch.mkdir()
                     self.build(scratch, tick)
+                    write_checksums(scratch)
 
 
 def run_jobs(label: str, jobs: Sequence[CachedJob]) -> None:

@@ -1,6 +1,7 @@
 """The inputs of a preparation, and its jobs: scan, find duplicates, get a tokenizer, and encode."""
 
 import json
+import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
@@ -12,10 +13,18 @@ from typing import Any
 
 import numpy as np
 
+from nextstate.checksums import Damaged
 from nextstate.data import system_prompt
 from nextstate.data.importers.sources import PART_BYTES, ImportOptions, Source, batched, resolve, split
 from nextstate.data.knowledge import split_documents
-from nextstate.data.preparation.encode import encode_documents, encode_trajectories, index_external
+from nextstate.data.pools import validation_start
+from nextstate.data.preparation.encode import (
+    encode_documents,
+    encode_trajectories,
+    hash_content,
+    index_external,
+    verify_job,
+)
 from nextstate.data.preparation.jobs import CachedJob, Tick, hash_files, key_of, run_jobs
 from nextstate.data.preparation.scan import (
     Chunk,
@@ -25,6 +34,7 @@ from nextstate.data.preparation.scan import (
     load_verdicts,
     scan_documents,
     scan_trajectories,
+    task_hashes,
     tokenizer_sample,
 )
 from nextstate.data.prepared import VERSION, Account, stamp_of
@@ -81,7 +91,7 @@ def find_inputs(settings: DataSettings, tokenizer_source: str | None, out: Path,
     prompt = system_prompt.source(system_prompt.for_cpt(settings.template))
     files = fingerprints([*sources, *benchmarks, *chain(*documents.values())])
     files += [str(stamp_of(prefix)) for prefix in megatron.values()]
-    key = sha256(json.dumps([settings.model_dump(), tokenizer, seed, files]).encode()).hexdigest()
+    key = sha256(json.dumps([settings.model_dump(exclude_none=True), tokenizer, seed, files]).encode()).hexdigest()
     return DataInputs(sources, benchmarks, documents, megatron, tokenizer, prompt, key)
 
 
@@ -99,6 +109,10 @@ class Plan:
     settings: DataSettings
     inputs: DataInputs
     out: Path
+    stand_in: bool = False
+    """Train a plain BPE, whose token counts are like a pretrained tokenizer's."""
+    sampled: bool = False
+    """The inputs are a sample, which may lack a domain."""
     account: Account = field(default_factory=Account)
     folders: set[Path] = field(default_factory=set)
     """Every job's folder. Any other folder in `out` is stale."""
@@ -107,6 +121,12 @@ class Plan:
         key = key_of(_RELEASE, depends_on)
         folder = self.out / SHARDS / key if kind == "shard" else self.out / CACHE / f"{kind}-{key}"
         self.folders.add(folder)
+        if folder.exists():
+            try:
+                verify_job(folder)
+            except Damaged as fault:
+                notice(f"warning: {fault}. Rebuilding {folder}")
+                shutil.rmtree(folder, ignore_errors=True)
         return CachedJob(folder, build, size)
 
     def scan(self, start: float) -> tuple[list[Chunk], dict[str, list[Chunk]]]:
@@ -121,11 +141,11 @@ class Plan:
         for batch in batched(parts, PART_BYTES):
             build = partial(scan_trajectories, batch, self.settings.simulated, benchmark)
             depends_on = [fingerprints(batch), self.settings.simulated, benchmark and benchmark.name]
-            jobs.append((None, self._job("scan", depends_on, build, _text_size(batch))))
+            jobs.append((None, self._job("scan", depends_on, build, text_size(batch))))
         for name, sources in self.inputs.documents.items():
             for batch in batched((part for one in sources for part in split_documents(one, PART_BYTES)), PART_BYTES):
                 build = partial(scan_documents, batch)
-                jobs.append((name, self._job("documents", fingerprints(batch), build, _text_size(batch))))
+                jobs.append((name, self._job("documents", fingerprints(batch), build, text_size(batch))))
         first = int(start * len(jobs))
         run_jobs("read", [job for _, job in jobs[first:] + jobs[:first]])
 
@@ -149,7 +169,7 @@ class Plan:
         if taken := sorted(domains & {*self.settings.documents}):
             raise UserError(f"data.documents.{taken[0]} has the name of a domain. Give the corpus another name")
         known = sorted({*domains, *self.settings.documents})
-        if unknown := [name for name in self.settings.weights if name not in known]:
+        if not self.sampled and (unknown := [name for name in self.settings.weights if name not in known]):
             raise UserError(f"data.weights.{unknown[0]} is no domain or corpus. The data has: {', '.join(known)}")
 
     def verdicts(self, chunks: list[Chunk]) -> list[np.ndarray]:
@@ -165,7 +185,9 @@ class Plan:
     def trained_tokenizer(self, chunks: list[Chunk], verdicts: list[np.ndarray]) -> Path:
         settings = self.settings.model_dump(include={"pools", "vocab_size"})
         depends_on = [settings, self.inputs.prompt, [chunk.content for chunk in chunks]]
-        job = self._job("tokenizer", depends_on, partial(_train_tokenizer, chunks, verdicts, self.settings))
+        job = self._job(
+            "tokenizer", depends_on, partial(_train_tokenizer, chunks, verdicts, self.settings, self.stand_in)
+        )
         job.run()
         return job.folder
 
@@ -178,11 +200,14 @@ class Plan:
         seed: int,
     ) -> list[CachedJob]:
         settings, jobs = self.settings, []
-        common = [hash_files(list(tokenizer.iterdir())), settings.max_tokens]
+        common = [hash_content(tokenizer), settings.max_tokens]
         rendering = [self.inputs.prompt, settings.model_dump(include={"pools", "loss_mask"}), seed]
+        held_out = validation_start(
+            task_hashes(chunks, verdicts) if settings.validation else (), settings.pools, settings.validation or 0
+        )
         for chunk, verdict in zip(chunks, verdicts, strict=True):
-            build = partial(encode_trajectories, chunk, verdict, settings, tokenizer, seed)
-            depends_on = [common, rendering, chunk.content, verdict.tobytes().hex()]
+            build = partial(encode_trajectories, chunk, verdict, held_out, settings, tokenizer, seed)
+            depends_on = [common, rendering, held_out, chunk.content, verdict.tobytes().hex()]
             jobs.append(self._job("shard", depends_on, build, chunk.size))
         for name, chunk in ((name, chunk) for name, found in documents.items() for chunk in found):
             build = partial(encode_documents, chunk, name, settings, tokenizer)
@@ -193,18 +218,21 @@ class Plan:
         return jobs
 
 
-def _text_size(batch: list[Source]) -> int:
+def text_size(batch: list[Source]) -> int:
     return sum(part.size * (_COMPRESSION if part.path.suffix in (".gz", ".xz", ".parquet") else 1) for part in batch)
 
 
 def _train_tokenizer(
-    chunks: list[Chunk], verdicts: list[np.ndarray], settings: DataSettings, folder: Path, tick: Tick
+    chunks: list[Chunk], verdicts: list[np.ndarray], settings: DataSettings, stand_in: bool, folder: Path, tick: Tick
 ) -> None:
     if not (sample := tokenizer_sample(chunks, verdicts, settings.pools)):
         raise UserError("every trajectory fell into the test pool. Add data with more tasks, or lower data.pools.test")
     notice(f"Training a tokenizer on {len(sample):,} trajectories")
-    from nextstate.data.tokenizer import train_tokenizer
+    from nextstate.data.tokenizer import plain_tokenizer, train_tokenizer
 
+    if stand_in:
+        plain_tokenizer(sample).save_pretrained(folder)
+        return
     train_tokenizer(sample, settings.vocab_size, settings.template).save_pretrained(folder)
 
 

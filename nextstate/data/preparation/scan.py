@@ -178,6 +178,11 @@ def load_verdicts(chunks: Sequence[Chunk], folder: Path) -> list[np.ndarray]:
     return _by_chunk(np.load(folder / _VERDICTS), chunks)
 
 
+def task_hashes(chunks: Sequence[Chunk], verdicts: list[np.ndarray]) -> Iterator[int]:
+    """The task of each trajectory that is not a duplicate."""
+    return map(int, _numbers(chunks, "task")[np.concatenate(verdicts) >= 0])
+
+
 def tokenizer_sample(chunks: Sequence[Chunk], verdicts: list[np.ndarray], shares: PoolShares) -> list[Trajectory]:
     """Drawn by content hash from the training pools, with an equal share of text for each domain."""
     tasks, offsets = _numbers(chunks, "task"), _numbers(chunks, "offset")

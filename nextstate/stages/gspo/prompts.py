@@ -7,10 +7,9 @@ from dataclasses import dataclass
 
 from nextstate.data.rendering import Renderer
 from nextstate.data.trajectory import Trajectory
-from nextstate.errors import UserError
 from nextstate.inference.generator import GenerationRequest
 from nextstate.scoring.judge import Case
-from nextstate.stages.order import places, take
+from nextstate.stages.order import draw_rates, take
 from nextstate.stages.settings import GspoSettings
 
 
@@ -20,17 +19,6 @@ class Prompt:
     turn: int
     tokens: list[int]
     seed: int
-
-
-def check_domains(pool: Sequence[Trajectory], domains: Sequence[str]) -> None:
-    """A pool lies source by source, so a shuffled search ends soonest."""
-    seen: set[str] = set()
-    for position in range(len(pool)):
-        if seen.issuperset(domains):
-            break
-        seen.add(pool[places(len(pool), 0, position, 1)[0]].domain)
-    if missing := sorted({*domains} - seen):
-        raise UserError(f"gspo.domains: the rl pool has no {missing[0]}. It has: {', '.join(sorted(seen))}")
 
 
 @dataclass(frozen=True)
@@ -45,10 +33,10 @@ class Prompts:
         """A step's prompts, and the position after them."""
         settings, chance = self.settings, random.Random(f"{self.seed} {step}")
         prompts: list[Prompt] = []
+        rate = draw_rates(settings.weights, settings.domains)
         while missing := settings.prompts - len(prompts):
-            taken, position = take(self.pool, self.seed, position, -(-missing // settings.turns), settings.weights)
-            wanted = [each for each in taken if not settings.domains or each.domain in settings.domains]
-            for trajectory, history in zip(wanted, self.renderer.histories(wanted), strict=True):
+            taken, position = take(self.pool, self.seed, position, -(-missing // settings.turns), rate)
+            for trajectory, history in zip(taken, self.renderer.histories(taken), strict=True):
                 fitting = max(1, bisect_right(history.asked, settings.max_prompt_tokens))
                 count = min(settings.turns, fitting, settings.prompts - len(prompts))
                 for turn in sorted(chance.sample(range(fitting), count)):

@@ -5,6 +5,7 @@ The prompts are known in advance, so they are all answered before the first upda
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,7 +30,7 @@ class References:
     def complete(self, world: Ranks, policy: Callable[[], Generator]) -> None:
         """Answer what is not yet on disk. `policy` gives a generator with the weights that the stage starts from."""
         steps = self._prompts.settings.steps
-        done = world.once(lambda: len(list(self._folder.glob("step-*.json"))))
+        done = world.once(self._stored)
         if done >= steps:
             return
         position = world.once(lambda: self._read(done)["position"] if done else 0)
@@ -54,6 +55,14 @@ class References:
                 )
             answers[index] = self._prompts.case(prompts[index], sampled.tokens).prediction
         return answers
+
+    def _stored(self) -> int:
+        """How many steps, from the first, have a readable file. The rest are answered again."""
+        steps = 0
+        with suppress(OSError, ValueError):
+            while self._read(steps + 1):
+                steps += 1
+        return steps
 
     def _file(self, step: int) -> Path:
         return self._folder / f"step-{step:08}.json"

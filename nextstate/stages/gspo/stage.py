@@ -66,7 +66,7 @@ class Gspo(Stage):
 
     def begin(self, engine: Engine) -> None:
         if self.references:
-            self.references.complete(self.world, partial(self._policy, engine))
+            self.references.complete(self.world, partial(self.policy, engine))
 
     def saved(self) -> None:
         """Verdicts are kept for the steps that a restart would repeat. Over a whole run they would be millions."""
@@ -109,7 +109,7 @@ class Gspo(Stage):
         """Each prompt's group, on every rank. Whatever stops one rank is raised on all."""
         known = self.references
         references = self.world.once(lambda: known.of(step)) if known else [None] * len(prompts)
-        policy = self._policy(engine)
+        policy = self.policy(engine)
         groups = self.world.share(list(zip(prompts, references, strict=True)), partial(self._roll_out, policy))
         everyone = [each for group in groups for each in group]
         refusals = [each.sampled.error for each in everyone if each.sampled.error]
@@ -131,7 +131,7 @@ class Gspo(Stage):
             self._warn("failed", f"a judgement failed ({reason}). It earns 0, and is counted in judge_failures")
         return [[each for each in group if not each.sampled.error] for group in groups]
 
-    def _policy(self, engine: Engine) -> Generator:
+    def policy(self, engine: Engine) -> Generator:
         """A generator with the engine's present weights."""
         if not self.servers:
             return EngineGenerator(engine, self.prompts.renderer, self.prompts.reasoning)

@@ -1,7 +1,7 @@
 """A teacher's best answers on disk, and how many of them are kept.
 
 part-N.jsonl      a line for each trajectory, with the best answer to each chosen turn, kept or not
-retention.json    for each domain, what became of its turns. It is written last
+retention.json    for each domain, what became of its turns. It is written last, with `.checksums`
 cache/            the teacher's replies
 verdicts/         the judge's replies
 """
@@ -9,6 +9,7 @@ verdicts/         the judge's replies
 import shutil
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,9 +17,11 @@ from pydantic import BaseModel, ValidationError
 
 from nextstate import printing
 from nextstate.atomic import write_json, write_text
+from nextstate.checksums import CHECKSUMS, Checksum, Damaged, read_checksums, verify_folder, write_checksums
 from nextstate.endpoint.reply import Usage
 from nextstate.errors import UserError
 from nextstate.printing import Cell, Row, Table
+from nextstate.progress import notice
 from nextstate.stages.settings import TeacherSettings
 
 VERSION = 1
@@ -65,9 +68,15 @@ class LessonFiles:
 
     def adopt(self, identity: str) -> None:
         """Drop the answers to other settings. Replies stay in the cache, so what is asked again is not paid again."""
+        with suppress(Damaged):  # without the list, a part that does not parse is still noticed
+            for path, expected in read_checksums(self.folder).items():
+                if path.exists() and Checksum.of(path) != expected:
+                    notice(f"warning: {path} is damaged, so it is made again")
+                    path.unlink()
+        (self.folder / CHECKSUMS).unlink(missing_ok=True)
         self.retention.unlink(missing_ok=True)
         file = self.folder / "fingerprint"
-        if not file.exists() or file.read_text() != identity:
+        if not file.exists() or file.read_bytes() != identity.encode():
             for part in self._parts():
                 part.unlink()
             write_text(file, identity)
@@ -116,6 +125,13 @@ class LessonFiles:
                 "teacher, or change sft.teacher.threshold, sft.teacher.max_new_tokens or sft.reasoning"
             )
         write_json(self.retention, figures)
+        write_checksums(self.folder)
+
+    def verify(self) -> None:
+        try:
+            verify_folder(self.folder)
+        except Damaged as fault:
+            raise Damaged(f"{fault}. Restore it, or delete {self.retention} to ask the teacher again") from None
 
     def kept(self, threshold: float) -> "Kept":
         return Kept(self._parts(), threshold)

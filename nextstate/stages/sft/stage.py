@@ -4,7 +4,7 @@ History keeps no reasoning, so each turn is a sample of its own. The forest make
 """
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from nextstate.engine.saving import checkpoints
 from nextstate.engine.stage import NextToken, Stage, Update
 from nextstate.engine.world import Ranks
 from nextstate.model.forest import Sample
-from nextstate.stages.order import places, take
+from nextstate.stages.order import draw_rates, places, take
 from nextstate.stages.settings import SftSettings
 from nextstate.stages.sft.teacher import Teaching
 
@@ -25,12 +25,31 @@ Target = tuple[int, str | None, str]
 """A turn's index, the reasoning if there is to be any, and the observation."""
 
 
-def turn_samples(trajectory: Trajectory, renderer: Renderer, reasoning: bool = True) -> list[Sample]:
-    """If some turns bring their own reasoning, they alone are targets. Otherwise all are, with rule-written text."""
+def turn_samples(
+    trajectory: Trajectory, renderer: Renderer, reasoning: bool = True, learn_rule: bool = True
+) -> list[Sample]:
+    """One sample for each turn, with rule-written reasoning. If some turns have their own, only those are used.
+
+    Unless `learn_rule`, rule-written reasoning is context and not a target.
+    """
     given = {index: turn.reasoning for index, turn in enumerate(trajectory.turns) if turn.reasoning}
-    thoughts = given.items() or enumerate(rule_written(trajectory))
-    targets = [(index, text if reasoning else None, trajectory.turns[index].observation) for index, text in thoughts]
-    return _branches(trajectory, renderer, targets)
+    if not given and not learn_rule:
+        return observation_samples(trajectory, renderer, reasoning)
+    return _branches(
+        trajectory, renderer, _targets(trajectory, given.items() or enumerate(rule_written(trajectory)), reasoning)
+    )
+
+
+def observation_samples(trajectory: Trajectory, renderer: Renderer, reasoning: bool) -> list[Sample]:
+    """One sample for each turn, whose targets are the tagged observation alone. Any reasoning is rule-written."""
+    samples = _branches(trajectory, renderer, _targets(trajectory, enumerate(rule_written(trajectory)), reasoning))
+    for sample, turn in zip(samples, trajectory.turns, strict=True):
+        sample.supervised[: -len(renderer.completion(turn.observation, None))] = False
+    return samples
+
+
+def _targets(trajectory: Trajectory, thoughts: Iterable[tuple[int, str]], reasoning: bool) -> list[Target]:
+    return [(index, text if reasoning else None, trajectory.turns[index].observation) for index, text in thoughts]
 
 
 def _branches(trajectory: Trajectory, renderer: Renderer, targets: Sequence[Target]) -> list[Sample]:
@@ -56,10 +75,11 @@ class Sft(Stage):
         yield NextToken(trees, self.settings.length_discount)
 
     def _trees(self, renderers: list[Renderer]) -> list[list[Sample]]:
-        """Moves the position past them."""
-        taken, self.position = take(self.pool, self.seed, self.position, len(renderers), self.settings.weights)
+        """The next trajectories' samples, one trajectory for each renderer. Advances the position."""
+        settings = self.settings
+        taken, self.position = take(self.pool, self.seed, self.position, len(renderers), draw_rates(settings.weights))
         pairs = zip(taken, renderers, strict=True)
-        return [turn_samples(trajectory, renderer, self.settings.reasoning) for trajectory, renderer in pairs]
+        return [turn_samples(*pair, settings.reasoning, settings.learn_rule_reasoning) for pair in pairs]
 
 
 class TaughtSft(Sft):
@@ -68,9 +88,11 @@ class TaughtSft(Sft):
     def __init__(self, teaching: Teaching, renderer: Renderer, world: Ranks):
         super().__init__(teaching.pool, renderer, teaching.sft, teaching.seed)
         self._teaching, files = teaching, teaching.files
-        # A checkpoint's position is a place among the answers that were kept then.
+        # A checkpoint's position counts the answers that were kept then, so they must not change after it.
         self._settled = world.once(lambda: files.retention.exists() and bool(checkpoints(files.folder.parent)))
-        if not self._settled and not self.settings.teacher.is_student:
+        if self._settled:
+            world.once(files.verify)
+        elif not self.settings.teacher.is_student:
             teaching.run(world)
 
     def begin(self, engine: Engine) -> None:

@@ -1,0 +1,148 @@
+"""How a recipe's stages relate to its data: steps from epochs, epochs from steps, and warnings about both."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from nextstate.data.prepared import CUT_TURNS, UNFIT_TRAJECTORIES, Prepared
+from nextstate.data.settings import ALL_POOLS, Pool
+from nextstate.engine.settings import StageSettings
+from nextstate.progress import notice
+from nextstate.runs.recipe import Recipe
+from nextstate.settings import StageName
+from nextstate.stages.order import draw_rates
+
+MANY_EPOCHS = 10
+FEW_VALIDATION_TRAJECTORIES = 10
+POOL_OF: dict[StageName, Pool] = {"cpt": "cpt", "sft": "sft", "gspo": "rl"}
+
+
+@dataclass(frozen=True)
+class DataSize:
+    documents: float
+    """In one epoch of CPT, with `data.weights` applied."""
+    document_tokens: float
+    pools: Mapping[Pool, Mapping[str, float]]
+    """Trajectories by domain."""
+    trajectory_tokens: float
+    """The mean over all pools, like `turn_tokens`."""
+    turn_tokens: float
+    turns_kept: float
+    turns_too_long: float
+
+    @classmethod
+    def of(cls, data: Prepared, scales: Mapping[str | None, float] | None = None) -> "DataSize":
+        """If `data` is a sample, `scales` says how much larger each knowledge corpus is, and under None the sources."""
+        manifest, account, scales = data.manifest, data.manifest.account, scales or {None: 1}
+        weights = {name: manifest.settings.weights.get(name, 1) for name in (*manifest.corpora, *manifest.external)}
+        documents = sum(weights[name] * account.documents[name] for name in manifest.external)
+        tokens = sum(weights[name] * corpus.tokens for name, corpus in manifest.external.items())
+        for name, parts in manifest.corpora.items():
+            weight = weights[name] * scales.get(name, scales[None])
+            documents += weight * sum(part.count for part in parts)
+            tokens += weight * sum(part.tokens for part in parts)
+        pools = {pool: {name: n * scales[None] for name, n in data.domains(pool).items()} for pool in ALL_POOLS}
+        turns = sum(account.turns[pool] for pool in ALL_POOLS)
+        return cls(
+            documents,
+            tokens,
+            pools,
+            trajectory_tokens=account.tokens.total() / max(1, sum(map(data.size, ALL_POOLS))),
+            turn_tokens=account.tokens.total() / max(1, turns),
+            turns_kept=turns * scales[None],
+            turns_too_long=(account.turns[CUT_TURNS] + account.turns[UNFIT_TRAJECTORIES]) * scales[None],
+        )
+
+    def steps_an_epoch(self, recipe: Recipe, name: StageName) -> float:
+        """An epoch of SFT or GSPO is one pass over the pool's most heavily weighted domain. 0 if there is no data."""
+        if name == "cpt":
+            return self.document_tokens / self.step_tokens(recipe, name)
+        pool, sft, gspo = self.pools[POOL_OF[name]], recipe.sft, recipe.gspo
+        rate = draw_rates(sft.weights) if name == "sft" else draw_rates(gspo.weights, gspo.domains)
+        drawn = sum(count * rate(domain) for domain, count in pool.items())
+        if name == "gspo":
+            return drawn * gspo.turns / gspo.prompts
+        return min(drawn, (sft.teacher.model and sft.teacher.trajectories) or drawn) / sft.batch_trajectories
+
+    def step_tokens(self, recipe: Recipe, name: StageName) -> float:
+        """An estimate of the metric `tokens`. It leaves out reasoning, and GSPO's skipped groups."""
+        if name == "cpt":  # a step takes whole documents, so on average it overshoots by half of one
+            document = self.document_tokens / (self.documents or 1)
+            return max(document, recipe.cpt.batch_tokens + document / 2)
+        if name == "sft":  # with reasoning, each observation is in both the trunk and its branch
+            return recipe.sft.batch_trajectories * self.trajectory_tokens * (1 + recipe.sft.reasoning)
+        gspo = recipe.gspo
+        prompt = min(self.trajectory_tokens / 2, gspo.max_prompt_tokens)
+        return gspo.prompts * (prompt + gspo.group_size * min(self.turn_tokens, gspo.max_new_tokens))
+
+    def steps(self, recipe: Recipe, name: StageName) -> int:
+        settings = recipe.stage(name)
+        if not (settings.steps and settings.epochs):
+            return settings.steps
+        steps = max(1, math.ceil(round(settings.epochs * self.steps_an_epoch(recipe, name), 6)))
+        return min(steps, settings.max_steps or steps)
+
+    def epochs(self, recipe: Recipe, name: StageName) -> float | None:
+        """None if the stage has no data."""
+        length = self.steps_an_epoch(recipe, name)
+        return self.steps(recipe, name) / length if length else None
+
+    def show(self, recipe: Recipe, stages: Sequence[StageName]) -> None:
+        """Print each stage's length, and the warnings."""
+        for name in stages:
+            steps, epochs = self.steps(recipe, name), describe_epochs(self.epochs(recipe, name))
+            notice(
+                f"{name}: {steps:,} steps, {epochs} epochs, about {steps * self.step_tokens(recipe, name):,.0f} tokens"
+            )
+        for warning in self.warnings(recipe, stages):
+            notice(f"warning: {warning}")
+
+    def warnings(self, recipe: Recipe, stages: Sequence[StageName]) -> list[str]:
+        found = []
+        if self.turns_too_long > self.turns_kept:
+            total = self.turns_kept + self.turns_too_long
+            found.append(
+                f"data.max_tokens={recipe.data.max_tokens} keeps only {self.turns_kept:,.0f} of {total:,.0f} turns. "
+                "Raise it, or set data.template=compact if the system prompt takes most of it"
+            )
+        for name in stages:
+            settings, epochs = recipe.stage(name), self.epochs(recipe, name)
+            if epochs and epochs > MANY_EPOCHS and not (settings.epochs and settings.selects):
+                found.append(
+                    f"{name} makes {describe_epochs(epochs)} passes over its data, so it will probably memorise it. "
+                    f"Add data, or set {name}.epochs to a few"
+                )
+            if (settings.keep_best or settings.patience) and not settings.validate_every:
+                found.append(f"{name}.validate_every is 0, so {name} neither keeps its best model nor stops early")
+            if name != "cpt":
+                named = (recipe.sft if name == "sft" else recipe.gspo).weights.keys() - self.pools[POOL_OF[name]].keys()
+                found += [f"{name}.weights names {each}, which its pool does not have" for each in sorted(named)]
+        held_out = sum(self.pools["validation"].values())
+        if (
+            recipe.data.validation
+            and held_out < FEW_VALIDATION_TRAJECTORIES
+            and any(recipe.stage(name).validate_every for name in stages)
+        ):
+            effect = "its figures will be noisy" if held_out else "no stage validates, keeps its best or stops early"
+            found.append(
+                f"the validation pool's size is {held_out:,.0f}, so {effect}. "
+                "Add data with more tasks, or raise data.pools.test, which it is part of"
+            )
+        return found
+
+
+def describe_epochs(epochs: float | None) -> str:
+    return "?" if epochs is None else f"{epochs:,.0f}" if epochs >= 100 else f"{epochs:.3g}"
+
+
+def fit_to_data(recipe: Recipe, data: Prepared) -> Recipe:
+    """The recipe as it is trained: with steps in place of epochs, and without validation if that has no data."""
+    if not data.size("validation"):
+        recipe = recipe.without_validation()
+    if not (by_epochs := [name for name in recipe.stages if recipe.stage(name).epochs]):
+        return recipe
+    size = DataSize.of(data)
+    stages: dict[str, StageSettings] = {
+        name: recipe.stage(name).model_copy(update={"steps": size.steps(recipe, name)}) for name in by_epochs
+    }
+    return recipe.model_copy(update=stages)
