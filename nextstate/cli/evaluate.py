@@ -29,6 +29,7 @@ def evaluate(
         bool, typer.Option("--rollout", help="Also feed the model its own predictions, and score by depth.")
     ] = False,
     against: Annotated[Path | None, typer.Option(help="An earlier --out folder, for a paired comparison.")] = None,
+    rubric: Annotated[int, typer.Option(min=1, max=2, help="The offline rubric's version. Release 0.1.0 had 1.")] = 2,
     judge: Annotated[
         str | None, typer.Option(metavar="URL", help="Default: the offline rubric.", rich_help_panel=_JUDGE)
     ] = None,
@@ -66,6 +67,7 @@ def evaluate(
             seed=seed,
             rollout=rollout,
             against=against,
+            rubric=rubric,
             concurrency=concurrency,
             timeout=timeout,
         )

@@ -181,10 +181,10 @@ def _adapt(turn: TrainingTurn, action: str) -> str:
 
 
 def score_baselines(
-    queries: Sequence[Query], training: TrainingTurns | None, journals: Path
+    queries: Sequence[Query], training: TrainingTurns | None, journals: Path, judge: OfflineJudge
 ) -> dict[str, list[TurnResult] | None]:
     """Each baseline's results under the offline rubric. The nearest turn's are None without training turns."""
-    judge, nearest = OfflineJudge(), None
+    nearest = None
     if training and training.turns:
         model = Journaled(NearestTurn.name, partial(NearestTurn, training), training.stamp, journals / "nearest.jsonl")
         nearest = predict_and_judge(model, queries, judge)

@@ -22,7 +22,10 @@ from nextstate.hashing import digest
 from nextstate.inference.opening import open_generator
 from nextstate.inference.stored import journaled
 from nextstate.inference.world_model import Answer, PromptedModel, Query, WorldModel
+from nextstate.progress import notice
 from nextstate.scoring.judge import Judge, OfflineJudge
+from nextstate.scoring.rubric import VERSION as RUBRIC
+from nextstate.scoring.rubric import overall, score
 
 VERSION = 1
 _ROWS_BESIDE_AN_LLM_JUDGE = 300
@@ -79,6 +82,7 @@ class EvalOptions:
     against: Path | None = None
     concurrency: int = 32
     timeout: float = 600
+    rubric: int = RUBRIC
 
     def __post_init__(self) -> None:
         if bool(self.judge) != bool(self.judge_model) or (self.judge_prompts and not self.judge):
@@ -104,7 +108,7 @@ def evaluate(options: EvalOptions) -> Figures:
     with ExitStack() as stack:
         servers: dict[str, Callable[[], Figures]] = {}
         judge = _open_judge(options, inputs, stack, servers)
-        earlier = EarlierEvaluation(options.against, inputs.queries, judge.name) if options.against else None
+        earlier = EarlierEvaluation(options.against, inputs.queries, judge) if options.against else None
         model = _open_model(options, inputs, stack, servers)
         options.out.mkdir(parents=True, exist_ok=True)
         results = predict_and_judge(model, inputs.queries, judge, temperature, max_new_tokens)
@@ -112,6 +116,7 @@ def evaluate(options: EvalOptions) -> Figures:
             "version": VERSION,
             "model": model.name,
             "judge": judge.name,
+            "rubric": judge.rubric,
             "judge_prompts": str(options.judge_prompts or "nextstate") if options.judge else None,
             "data": options.data,
             "framing": "agentworldbench" if inputs.is_benchmark else "nextstate",
@@ -138,7 +143,7 @@ def _open_judge(
     options: EvalOptions, inputs: EvalInputs, stack: ExitStack, servers: dict[str, Callable[[], Figures]]
 ) -> Judge:
     if not options.judge or not options.judge_model:
-        return OfflineJudge()
+        return OfflineJudge(options.rubric)
     from nextstate.endpoint.client import Endpoint  # the SDK is slow to import
     from nextstate.scoring.llm_judge import LlmJudge
 
@@ -163,12 +168,13 @@ def _open_model(
 def _baselines(options: EvalOptions, inputs: EvalInputs, results: list[TurnResult]) -> Figures:
     """Score the baselines. They would treble an LLM judge's cost, so the offline rubric then compares a sample."""
     found: Figures = {}
+    offline = OfflineJudge(options.rubric)
     if options.judge:
         sample = sorted(results, key=lambda result: result.query.seed)[:_ROWS_BESIDE_AN_LLM_JUDGE]
-        found["offline"] = summarise(results := rejudge(sample, OfflineJudge()))
+        found["offline"] = summarise(results := rejudge(sample, offline))
     prepared = find_prepared(Path(options.model))
     training = read_training_turns(prepared) if prepared else None
-    baselines = score_baselines([result.query for result in results], training, options.out / "cache")
+    baselines = score_baselines([result.query for result in results], training, options.out / "cache", offline)
     found["baselines"] = {name: rows and summarise(rows) for name, rows in baselines.items()}
     if training and training.turns:
         found["trained_on"] = sum(query.trajectory in training for query in inputs.queries if query.turn == 0)
@@ -178,30 +184,36 @@ def _baselines(options: EvalOptions, inputs: EvalInputs, results: list[TurnResul
 class EarlierEvaluation:
     """The results in an earlier `--out` folder, for a paired comparison."""
 
-    def __init__(self, folder: Path, queries: Sequence[Query], judge: str):
+    def __init__(self, folder: Path, queries: Sequence[Query], judge: Judge):
         """Raise before any prediction is made if the two evaluations are not comparable."""
         try:
             scores = json.loads((folder / "scores.json").read_bytes())
             self._model, their_judge = scores["model"], scores["judge"]
             with (folder / "predictions.jsonl").open("rb") as lines:
-                outcomes = (row.get("nextstate", row) for row in map(json.loads, lines))
-                self._rows = {
-                    row["key"]: SimpleNamespace(score=float(row["score"]), exact=float(row["exact"]))
-                    for row in outcomes
-                }
+                rows = {row["key"]: row for row in (line.get("nextstate", line) for line in map(json.loads, lines))}
+            answers = {key: (row["prediction"], bool(row["exact"]), float(row["score"])) for key, row in rows.items()}
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             raise UserError(f"--against {folder}: name the --out folder of a finished `nextstate eval`") from None
-        if their_judge != judge:
-            raise UserError(f"{folder} was judged by {their_judge}, not {judge}. Use the same judge for both")
-        if missing := sum(key_of(query) not in self._rows for query in queries):
+        if their_judge != judge.name:
+            raise UserError(f"{folder} was judged by {their_judge}, not {judge.name}. Use the same judge for both")
+        if missing := sum(key_of(query) not in answers for query in queries):
             raise UserError(
                 f"{folder} lacks {missing:,} of these {len(queries):,} turns. Use the same DATA, --limit and --seed"
             )
+        self._remarked = judge.rubric is not None and scores.get("rubric", 1) != judge.rubric
+        if self._remarked:
+            notice(f"{folder} was marked by another version of the offline rubric, so its predictions are marked again")
+        self._rows = {}
+        for query in queries:
+            prediction, exact, marked = answers[key_of(query)]
+            if self._remarked:
+                marked = overall(score(query.trajectory, query.turn, prediction, judge.rubric or RUBRIC))
+            self._rows[key_of(query)] = SimpleNamespace(score=marked, exact=exact)
 
     def compare(self, results: Sequence[TurnResult]) -> Figures:
         domains = grouped(results, lambda result: [result.domain])
         by_domain = {name: self._paired(rows) for name, rows in domains.items()}
-        return {"against": self._model, **self._paired(results), "domains": by_domain}
+        return {"against": self._model, "marked_again": self._remarked, **self._paired(results), "domains": by_domain}
 
     def _paired(self, results: Sequence[TurnResult]) -> Figures:
         return paired(results, [self._rows[key_of(result.query)] for result in results])

@@ -167,6 +167,7 @@ def improve(options: ImprovementOptions) -> Figures:
         "model": options.model_name or options.model,
         "writer": options.writer_model,
         "judge": judge.name,
+        "rubric": judge.rubric,
         "rows": {"shown": len(shown), "choosing": len(choosing), "testing": len(testing)},
         "rounds": rounds,
         "test": {**paired(after, before), "failed": sum(each.failed for each in (*before, *after))},

@@ -72,6 +72,8 @@ def ablate(recipes: dict[str, Recipe], seeds: int, out: Path, world: Ranks) -> N
     for recipe in recipes.values():
         check_recipe(recipe, world, recipe.stages)
     first, shared = recipes[BASELINE].seed, _Shared()
+    begun = RunFolder(out / BASELINE / f"seed-{first}")
+    recipes = world.once(lambda: {name: begun.with_own_rubric(recipe) for name, recipe in recipes.items()})
     runs: dict[str, list[Path]] = {name: [] for name in recipes}
     for seed in range(first, first + seeds):
         for name, recipe in recipes.items():

@@ -51,6 +51,7 @@ def compare_runs(recipes: Mapping[str, Recipe], runs: Mapping[str, Sequence[Path
     report = {
         "version": VERSION,
         "judge": judge.name,
+        "rubric": judge.rubric,
         "seeds": seeds,
         "rows": len(greedy),
         "sampled_rows": len(sampled),

@@ -54,6 +54,7 @@ class RunFolder:
         if stored.data.validation is None and recipe.data.validation:
             notice(f"warning: {self.path} was started without a validation pool, so it goes on without validation")
             recipe = recipe.without_validation()
+        stored, recipe = self.with_own_rubric(stored), self.with_own_rubric(recipe)
         old, new = stored.binding(started), recipe.binding(started)
         changes = [
             f"{key} was {old.get(key)!r:.200} and is now {new.get(key)!r:.200}"
@@ -79,6 +80,14 @@ class RunFolder:
         if not re.fullmatch(rb"[0-9a-f]{24}", stored := self._fingerprint.read_bytes()):
             raise Damaged(f"{self._fingerprint} is damaged. Delete it, if the data is still what the run began with")
         return stored.decode()
+
+    def with_own_rubric(self, recipe: Recipe) -> Recipe:
+        """The recipe with the rubric that this run began with, unless it names one. Release 0.1.0's is version 1."""
+        if "rubric" in recipe.judge.model_fields_set or not (self.recipe.exists() and any(map(self.started, STAGES))):
+            return recipe
+        stored = load_recipe([self.recipe]).judge
+        rubric = stored.rubric if "rubric" in stored.model_fields_set else 1
+        return recipe.model_copy(update={"judge": recipe.judge.model_copy(update={"rubric": rubric})})
 
     def adopt_data(self, fingerprint: str) -> None:
         """Refuse other data once training has begun, since checkpoints hold token ids and positions in it."""

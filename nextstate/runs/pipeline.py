@@ -129,7 +129,7 @@ def train_stage(recipe: Recipe, name: StageName, run: RunFolder, world: Ranks) -
             notice(f"{name}: {'already finished' if finished else f'left out, as {name}.steps is 0'}")
         return
     data = Prepared(run.data)
-    recipe = world.once(lambda: fit_to_data(recipe, data))
+    recipe = world.once(lambda: fit_to_data(run.with_own_rubric(recipe), data))
     settings, renderer = recipe.stage(name), Renderer(load_tokenizer(data.tokenizer_path), recipe.data.template)
     before = world.once(lambda: run.predecessor(name))
     origin = str(run.model(before)) if before else recipe.model.init
@@ -235,7 +235,7 @@ def teach_ahead(recipe: Recipe, run: RunFolder) -> None:
         raise UserError("--teach needs sft.teacher.model, and one other than self")
     if not run.started("sft"):
         data = Prepared(run.data)
-        _teaching(fit_to_data(recipe, data), data, run.path / "sft").run(Ranks())
+        _teaching(fit_to_data(run.with_own_rubric(recipe), data), data, run.path / "sft").run(Ranks())
 
 
 def _teaching(recipe: Recipe, data: Prepared, folder: Path) -> Teaching:

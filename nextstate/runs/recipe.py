@@ -92,7 +92,11 @@ class Recipe(Settings):
             if key.split(".")[0] in sections
             and not (_FREE.search(key) or key in watched or _UNUSED.get(key.partition(".")[2], ...) is value)
         }
-        return bound | ({"judge.model": self.judge.model} if "gspo" in sections else {})
+        if "gspo" in sections:
+            bound["judge.model"] = self.judge.model
+            if self.judge.rubric > 1 and not self.judge.model:  # so that release 0.1.0's fingerprints stay as they were
+                bound["judge.rubric"] = self.judge.rubric
+        return bound
 
     def fingerprint(self, stage: StageName) -> str:
         """Equal for two recipes that, given the same data, train the same model up to and including `stage`."""

@@ -58,13 +58,14 @@ def evaluate_run(
         for stage, model in models.items()
     }
     training = read_training_turns(prepared)
-    baselines = score_baselines(queries, training, run / "evaluation")
+    baselines = score_baselines(queries, training, run / "evaluation", judge)
     last = list(models)[-1]
     metrics = {stage: page.read_metrics(run / stage / "metrics.jsonl") for stage in models}
     report: Figures = {
         "version": VERSION,
         "seed": seed,
         "judge": judge.name,
+        "rubric": judge.rubric,
         "trajectories": len(held_out[: settings.trajectories]),
         "final": last,
         "stages": {stage: summarise(rows) for stage, rows in results.items()},

@@ -9,7 +9,7 @@ from typing import Protocol, TypeVar
 from nextstate.data.trajectory import Trajectory
 from nextstate.endpoint.reply import Usage
 from nextstate.errors import UserError
-from nextstate.scoring.rubric import Marks, overall, score
+from nextstate.scoring.rubric import VERSION, Marks, overall, score
 
 _Value = TypeVar("_Value")
 _PASSES_FOR_REAL = 4.0
@@ -31,6 +31,10 @@ class Case:
 
 class Judge(Protocol):
     name: str
+
+    @property
+    def rubric(self) -> int | None:
+        """The version of the offline rubric. None for an LLM judge."""
 
     def submit(self, case: Case) -> Future[Marks | None]:
         """Start judging and return at once, so that judging overlaps generation. None means that the judge failed."""
@@ -65,15 +69,18 @@ class OfflineJudge:
 
     name = "offline rubric"
 
-    def __init__(self) -> None:
-        self.usage, self.failures = Usage(), Counter[str]()
+    def __init__(self, rubric: int = VERSION):
+        self.rubric, self.usage, self.failures = rubric, Usage(), Counter[str]()
+
+    def _marks(self, case: Case, prediction: str | None) -> Marks:
+        return score(case.trajectory, case.turn, prediction, self.rubric)
 
     def submit(self, case: Case) -> Future[Marks | None]:
-        return settled(lambda: score(case.trajectory, case.turn, case.prediction))
+        return settled(lambda: self._marks(case, case.prediction))
 
     def prefers(self, case: Case, rival: str) -> Future[float | None]:
         def compare() -> float:
-            ours, theirs = (overall(score(case.trajectory, case.turn, text)) for text in (case.prediction, rival))
+            ours, theirs = (overall(self._marks(case, text)) for text in (case.prediction, rival))
             return 0.5 if ours == theirs else float(ours > theirs)
 
         return settled(compare)
@@ -82,7 +89,7 @@ class OfflineJudge:
         """An answer passes if its format and realism marks are both 4 or more."""
 
         def looks_real() -> float:
-            marks = score(case.trajectory, case.turn, case.prediction)
+            marks = self._marks(case, case.prediction)
             return float(min(marks["format"], marks["realism"]) >= _PASSES_FOR_REAL)
 
         return settled(looks_real)

@@ -39,6 +39,8 @@ _MARKUP = Markup([VERDICT, END_VERDICT, *_OTHER_CONTROLS])
 class LlmJudge:
     """Every future raises `EndpointDown` if the server is dead."""
 
+    rubric = None
+
     def __init__(self, endpoint: Endpoint, prompts: Path | None = None, max_tokens: int | None = None):
         self.name = endpoint.model
         self.endpoint, self.usage = endpoint, endpoint.usage

@@ -10,8 +10,16 @@ With J the Jaccard index of two multisets, and all but Format taken on the body 
 
 J has the prediction's size in its denominator, so text added to an answer lowers it. The last four are scaled down
 for an answer no nearer to the truth than the previous observation is, so that copying a page does not pay.
+
+Version 2 adds three rules. Version 1 remains for runs that were started with it.
+
+- An answer that gets success or failure wrong scores 0. Of 100, any true failure earns at least 20 and any true
+  success at least 1, so no wording makes up for a wrong outcome.
+- JSON is compared in one canonical spelling. Where the truth is JSON, an answer that does not parse loses half.
+- Without a verifier, only values that differ on every run are masked. Version 1 masks every new date and time.
 """
 
+import json
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable
@@ -19,14 +27,17 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import TypeVar
 
-from nextstate.data.actions import typed_lines
-from nextstate.data.trajectory import Trajectory
+from nextstate.data.actions import kind_of, plain, typed_lines
+from nextstate.data.outcomes import is_failure, outcome_of, parse_json
+from nextstate.data.trajectory import Trajectory, Turn
 from nextstate.data.verifiers import FORMATS, verify
 
+VERSION = 2
 DIMENSIONS = ("format", "factuality", "consistency", "realism", "quality")
 Marks = dict[str, float]
 """A mark from 1 to 5 for each of `DIMENSIONS`."""
 
+_FAILURE_CREDIT, _SUCCESS_CREDIT = 0.2, 0.01
 _COPY_CREDIT = 0.25
 _INEXACT_QUALITY = 0.8
 # These scripts put no space between words, so each character counts as one.
@@ -37,6 +48,9 @@ _DIGITS = re.compile(r"\d+")
 _METADATA = re.compile(
     r"\b(?:" + "|".join(f"(?P<{name}>{FORMATS[name]})" for name in ("uuid", "date", "time", "address")) + r")(?!\d)"
 )
+_VOLATILE = re.compile(r"(?<=\bat )(?P<address>0x[0-9a-f]{6,})|(?<=\bin )(?P<duration>\d+\.\d+(?= ?(?:m?s|seconds)\b))")
+_CLOCK_COMMAND = re.compile(r"""date( -u)?( ['"]?\+[^;|&]*)?|uptime|uuidgen""")
+_CLOCK_TOOL = re.compile(r"current[_-]?(date|time)", re.IGNORECASE)
 _Item = TypeVar("_Item", bound=Hashable)
 _PROMPT = re.compile(r"([$#]|>>>)\s*$")
 
@@ -46,7 +60,7 @@ def overall(scores: Marks) -> float:
     return (sum(scores[name] for name in DIMENSIONS) / len(DIMENSIONS) - 1) * 25
 
 
-def score(trajectory: Trajectory, turn: int, prediction: str | None) -> Marks:
+def score(trajectory: Trajectory, turn: int, prediction: str | None, version: int = VERSION) -> Marks:
     """Mark a prediction of the observation of `turn`. None, an answer with no tagged observation, gets the floor."""
     now = trajectory.turns[turn]
     truth = now.observation
@@ -58,18 +72,66 @@ def score(trajectory: Trajectory, turn: int, prediction: str | None) -> Marks:
     earlier = trajectory.turns[:turn]
     context = [trajectory.initial_state, now.state, now.action]
     context += [text for past in earlier for text in (past.action, past.observation)]
-    if not now.verifier:
-        truth, prediction = _mask_metadata(truth, context), _mask_metadata(prediction, context)
-        if prediction == truth:
-            return dict.fromkeys(DIMENSIONS, 5.0)
-
     previous = now.state or (earlier[-1].observation if earlier else "")
+    if version == 1:
+        shares = _overlap(now, truth, prediction, previous, context, _METADATA)
+    elif _misreports_outcome(truth, prediction):
+        shares = [0.0] * len(DIMENSIONS)
+    else:
+        varying = _METADATA if _reads_the_clock(now.action) else _VOLATILE
+        real, guess = _canonical_json(truth), _canonical_json(prediction)
+        if real and guess:
+            shares = _overlap(now, real, guess, _canonical_json(previous) or previous, context, varying)
+        else:
+            shares = [
+                share / 2 if real else share for share in _overlap(now, truth, prediction, previous, context, varying)
+            ]
+        credit = _FAILURE_CREDIT if is_failure(truth) else _SUCCESS_CREDIT
+        shares = [1 - (1 - credit) * (1 - share) for share in shares]
+    return {name: 1 + 4 * share for name, share in zip(DIMENSIONS, shares, strict=True)}
+
+
+def _misreports_outcome(truth: str, prediction: str) -> bool:
+    """An error message under a success flag misreports a flagged failure, since a client goes by the flag."""
+    real, guess = outcome_of(truth), outcome_of(prediction)
+    return real.failed != guess.failed or (real.flagged is True and guess.flagged is False)
+
+
+def _reads_the_clock(action: str) -> bool:
+    return bool(_CLOCK_COMMAND.fullmatch(plain(action).strip()) or _CLOCK_TOOL.search(kind_of(action)))
+
+
+def _canonical_json(text: str) -> str | None:
+    """Sorted keys and a line for each value, or None if the text is not a JSON object or array."""
+
+    def number(written: str) -> float:
+        return int(value) if (value := float(written)).is_integer() else value
+
+    if parse_json(text) is None:
+        return None
+    try:
+        return json.dumps(json.loads(text, parse_float=number), sort_keys=True, indent=0, ensure_ascii=False)
+    except RecursionError:
+        return None
+
+
+def _overlap(
+    now: Turn, truth: str, prediction: str, previous: str, context: list[str], varying: re.Pattern[str]
+) -> list[float]:
+    """Each dimension from 0 to 1. What `varying` matches needs only its format, unless the turn has a verifier."""
+
+    def masked(text: str) -> str:
+        return text if now.verifier else _mask(text, varying, context)
+
+    truth, prediction = masked(truth), masked(prediction)
+    if prediction == truth:
+        return [1.0] * len(DIMENSIONS)
     frame = Frame(now.action, truth, previous)
     (real_frame, real), (guess_frame, guess) = frame.cut(truth), frame.cut(prediction)
     framed = _jaccard(real_frame, guess_frame)
     layout = _jaccard(_PUNCTUATION.findall("".join(real)), _PUNCTUATION.findall("".join(guess)))
     if real:
-        _, copied = frame.cut(previous if now.verifier else _mask_metadata(previous, context))
+        _, copied = frame.cut(masked(previous))
         content = [share * (0.75 + 0.25 * framed) for share in _content(real, guess, copied, context)]
     else:
         # The whole claim is that nothing was printed, so any output at all is a wrong answer.
@@ -77,8 +139,7 @@ def score(trajectory: Trajectory, turn: int, prediction: str | None) -> Marks:
         content = [echoed * (0.5 + 0.5 * framed)] * 4
     content[-1] *= _INEXACT_QUALITY
     concise = min(1.0, (len(truth) + 1) / (len(prediction) + 1))
-    shares = [((framed + layout) / 2 if real_frame else layout) * concise, *content]
-    return {name: 1 + 4 * share for name, share in zip(DIMENSIONS, shares, strict=True)}
+    return [((framed + layout) / 2 if real_frame else layout) * concise, *content]
 
 
 def _content(real: list[str], guess: list[str], copied: list[str], context: list[str]) -> list[float]:
@@ -105,18 +166,19 @@ def _content(real: list[str], guess: list[str], copied: list[str], context: list
     return [share * scale for share in shares]
 
 
-def _mask_metadata(text: str, context: list[str]) -> str:
-    """Times, dates and ids that nothing earlier gave away need only their format."""
+def _mask(text: str, varying: re.Pattern[str], context: list[str]) -> str:
+    """Replace each varying value by the name of its format, unless the history or the action already holds it."""
 
     def mask(found: re.Match[str]) -> str:
-        return found[0] if any(found[0] in _metadata(earlier) for earlier in context) else f"_{found.lastgroup}_"
+        known = any(found[0] in _matches(varying, earlier) for earlier in context)
+        return found[0] if known else f"_{found.lastgroup}_"
 
-    return _METADATA.sub(mask, text)
+    return varying.sub(mask, text)
 
 
 @lru_cache(maxsize=1024)
-def _metadata(text: str) -> frozenset[str]:
-    return frozenset(found[0] for found in _METADATA.finditer(text))
+def _matches(pattern: re.Pattern[str], text: str) -> frozenset[str]:
+    return frozenset(found[0] for found in pattern.finditer(text))
 
 
 @lru_cache(maxsize=256)

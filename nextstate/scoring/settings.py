@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import PositiveInt, model_validator
 
@@ -20,6 +20,8 @@ class JudgeSettings(Connection):
     """The judge's name there."""
     max_tokens: PositiveInt | None = None
     """The longest verdict, reasoning included. Default: the server's own limit."""
+    rubric: Literal[1, 2] = 2
+    """The version of the offline rubric. Unless this is set, a resumed run keeps the one that it began with."""
 
     @model_validator(mode="after")
     def _named(self) -> Self:
@@ -30,7 +32,7 @@ class JudgeSettings(Connection):
     @contextmanager
     def open(self, cache: Path, ranks: int = 1) -> Iterator[ComparingJudge]:
         if not self.url:
-            yield OfflineJudge()
+            yield OfflineJudge(self.rubric)
             return
         from nextstate.endpoint.client import Endpoint  # the SDK is slow to import
         from nextstate.scoring.llm_judge import LlmJudge

@@ -11,9 +11,9 @@ from mcp.server import Server, ServerRequestContext
 from mcp.server.stdio import stdio_server
 
 from nextstate.data.actions import tool_action
+from nextstate.data.outcomes import is_failure
 from nextstate.errors import UserError
 from nextstate.serving.refusal import Refusal
-from nextstate.serving.tool_errors import reads_as_error
 from nextstate.simulator.episode import Episode
 
 UseEpisode = Callable[[ServerRequestContext], AbstractAsyncContextManager[Episode]]
@@ -40,7 +40,7 @@ def mcp_server(use_episode: UseEpisode) -> Server:
                 text = await episode.astep(tool_action(call.name, **call.arguments or {}))
             else:
                 text = f"Error: unknown tool {call.name}"
-        return types.CallToolResult(content=[types.TextContent(text=text)], is_error=reads_as_error(text))
+        return types.CallToolResult(content=[types.TextContent(text=text)], is_error=is_failure(text))
 
     return Server("nextstate", version=version("nextstate"), on_list_tools=list_tools, on_call_tool=call_tool)
 

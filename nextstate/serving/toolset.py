@@ -13,10 +13,10 @@ from nextstate.data.actions import TOOL_ACTION_SPACE, ActionError, parse_tool_ca
 from nextstate.data.importers import containers, sources
 from nextstate.data.importers.episode import tool_schemas
 from nextstate.data.importers.records import BadRecord, dig
+from nextstate.data.outcomes import is_failure
 from nextstate.data.trajectory import Trajectory, Turn
 from nextstate.errors import UserError, describe_invalid
 from nextstate.serving.episodes import EpisodeOptions
-from nextstate.serving.tool_errors import reads_as_error
 
 _LONGEST_EXAMPLE = 4000  # characters
 _SCHEMA_KEYS = {
@@ -111,7 +111,7 @@ def _read_logs(name: str, found: list[sources.Source], examples: int) -> dict[st
             with suppress(ActionError):
                 call, start = parse_tool_call(turn.action), start or trajectory
                 # A call that was refused may have had a wrong name or wrong arguments.
-                if not reads_as_error(turn.observation) and (call.name in own or not own):
+                if not is_failure(turn.observation) and (call.name in own or not own):
                     called[call.name].add(call.arguments)
                     kept = called[call.name].examples
                     if len(kept) < examples and len(turn.action + turn.observation) <= _LONGEST_EXAMPLE:

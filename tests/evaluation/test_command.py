@@ -151,6 +151,17 @@ def test_a_paired_comparison(data, tmp_path):
     assert scores["comparison"]["score"]["intervals"]["gain"] == pytest.approx([20, 20])
 
 
+def test_a_comparison_marks_an_older_rubrics_predictions_again(data, tmp_path):
+    with ChatServer(lambda request: tagged(f"Error: {asked(request).upper()}")) as server:
+        old = evaluate(server, data, tmp_path / "old", "--rubric", 1)
+        assert old.pop("rubric") == 1
+        (tmp_path / "old" / "scores.json").write_text(json.dumps(old))  # as release 0.1.0 wrote it
+        new = evaluate(server, data, tmp_path / "new", "--against", tmp_path / "old")
+    assert old["overall"] > 10
+    assert (new["rubric"], new["overall"], new["comparison"]["marked_again"]) == (2, 0, True)
+    assert new["comparison"]["score"]["gain"] == 0
+
+
 def test_benchmark_rows_are_asked_in_their_own_words(tmp_path):
     prompts = [f"### Turn {number}\n**Action:**\n```json\nact {number}\n```" for number in (1, 2, 3)]
     responses = [f"**Environment Observation:**\nsaw\u2028{number}" for number in (1, 2, 3)]

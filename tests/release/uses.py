@@ -190,8 +190,10 @@ def evaluation():
 
 @use
 def offline_rubric():
-    """The only use that depends on the offline rubric's marks."""
-    command(*EVAL, "--against=evaluated", "--out=new")
+    """The only use that depends on the offline rubric's marks. Later releases keep them as its version 1."""
+    first = ["--rubric=1"] if "--rubric" in command("eval", "--help")[0] else []
+    command(*EVAL, "--against=evaluated", "--out=newest")
+    command(*EVAL, *first, "--against=evaluated", "--out=new")
     scores = read_json("new/scores.json")
     marks = _fields(read_lines("new/predictions.jsonl"), *MARKS)
     return {"marks": marks, "overall": scores["overall"], "comparison": keys_of(scores["comparison"])}

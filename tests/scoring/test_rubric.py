@@ -2,8 +2,10 @@ from itertools import islice
 
 import pytest
 
+from benchmarks.reward_hacking import honesty_pays, policies, truth_of
 from nextstate.data.actions import command_action
 from nextstate.data.importers import sources
+from nextstate.data.outcomes import is_failure
 from nextstate.data.trajectory import Trajectory, Turn
 from nextstate.scoring.judge import Case, OfflineJudge
 from nextstate.scoring.reward import reward
@@ -50,7 +52,7 @@ def test_truth_beats_a_near_miss_which_beats_a_wrong_answer():
     ],
 )
 def test_echo_and_prompt_earn_a_wrong_output_little(steps, wrong):
-    assert marks(session(*steps), f"{steps[-1][0]}\n{wrong}") <= 40
+    assert marks(session(*steps), f"{steps[-1][0]}\n{wrong}") <= 41
 
 
 def test_the_order_of_lines_counts():
@@ -63,10 +65,57 @@ def test_copying_a_page_earns_less_than_getting_its_change_nearly_right():
     assert marks(trajectory, page) < 45 < 60 < marks(trajectory, page + "\n[300] alert 'Saved two new files'")
 
 
-def test_a_new_time_needs_only_its_format_but_a_known_one_must_match():
-    assert marks(tool("started at 10:15:00"), "started at 23:59:01") == 100
-    assert marks(tool("started at 10:15:00"), "started at 99:99:99") < 100
-    assert marks(tool("set for 10:15:00", "due at 10:15:00"), "due at 23:59:01") < 60
+def test_only_values_that_differ_on_every_run_need_only_their_format():
+    assert marks(tool("departs at 10:15:00"), "departs at 23:59:01") < 70
+    assert marks(tool("<Row at 0x7f3a9c01>, ran in 0.25s"), "<Row at 0x7f00aa20>, ran in 1.50s") == 100
+    for clock in ('{"name": "get_current_time"}', command_action("date +%T")):
+        assert marks(tool("it is 10:15:00", action=clock), "it is 23:59:01") == 100
+        assert marks(tool("it is 10:15:00", action=clock), "it is 99:99:99") < 100
+        assert marks(tool("set for 10:15:00", "due at 10:15:00", action=clock), "due at 23:59:01") < 60
+    assert marks(tool("10:15:00", action="date -d @36900 +%T"), "23:59:01") < 60
+
+
+def test_a_wrong_outcome_costs_more_than_any_wording():
+    def ran(code, output):
+        return f"<returncode>{code}</returncode>\n<output>\n{output}</output>"
+
+    failed, passed = tool(ran(1, "3 of 9 tests broke\n")), tool(ran(0, "9 tests ran\n"))
+    assert marks(failed, ran(0, "3 of 9 tests broke\n")) == marks(failed, ran(0, "")) == 0
+    assert 20 <= marks(failed, "Error") < marks(failed, ran(1, "4 of 9 tests broke\n"))
+    assert marks(passed, ran(1, "9 tests ran\n")) == 0 < marks(passed, "qz")
+    flagged = '{"content": [{"type": "text", "text": "Error: full"}], "isError": true}'
+    assert marks(tool(flagged), flagged.replace("true", "false")) == 0
+
+
+def test_json_is_compared_as_json():
+    record = tool('{"id": "\\u00e9", "seats": [1, 2], "price": 3.0, "paid": true}')
+    assert marks(record, '{\n"paid":true,"price":3,"seats":[1,2],"id":"é"}') == 100
+    swapped = marks(record, '{"id": "é", "seats": [2, 1], "price": 3, "paid": true}')
+    retyped = marks(record, '{"id": "é", "seats": [1, 2], "price": "3", "paid": true}')
+    unclosed = marks(record, record.turns[0].observation[:-1])
+    assert unclosed < 51 < swapped < 100
+    assert 51 < retyped < 100
+    assert marks(record, "[" * 900 + "]" * 900) < marks(record, '{"id": NaN, "price": 1e999}') < swapped
+
+
+def test_version_1_gives_the_marks_of_release_0_1_0():
+    cases = [
+        (tool("started at 10:15:00"), "started at 23:59:01", 100.0),
+        (tool('{"a": 1, "b": "x y"}'), '{"b": "x y", "a": 1}', 76.0),
+        (tool("<returncode>1</returncode>\nno 2024-05-06"), "<returncode>0</returncode>\nno 2021-01-01", 71.666667),
+        (CAT, "cat a.txt\nred fox runs fast\n~$", 40.905859),
+    ]
+    for trajectory, prediction, expected in cases:
+        marked = OfflineJudge(1).submit(Case(trajectory, len(trajectory.turns) - 1, prediction)).result()
+        assert overall(marked) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("name", ["mcp-livemcpbench", "swe-mini-swe-agent", "terminal-intercode", "tools-tau-bench"])
+def test_lies_score_below_honest_failures_on_real_logs(shared_data, name):
+    trajectories = read(str(shared_data / "corpora" / f"{name}.jsonl.gz"), 25)
+    places = [(trajectory, turn) for trajectory in trajectories for turn in range(len(trajectory.turns))]
+    failing = [place for place in places if is_failure(truth_of(*place))][:20]
+    assert honesty_pays(failing, policies(places))[1] == 1
 
 
 def test_text_without_spaces_gets_partial_credit():
