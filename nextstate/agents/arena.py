@@ -17,7 +17,7 @@ from nextstate.agents.tasks import Task
 from nextstate.data.prompting import Start
 from nextstate.data.trajectory import Trajectory
 from nextstate.envs.real import EnvironmentFailed, RealEnvironment
-from nextstate.envs.registry import ENVIRONMENTS, make_environment
+from nextstate.envs.registry import has_environment, make_environment
 from nextstate.errors import UserError
 from nextstate.inference.world_model import Answer, Query, WorldModel
 from nextstate.simulator.simulator import Simulator
@@ -121,7 +121,7 @@ class Arena:
 
     def _learn_start(self, task: Task) -> None:
         """A model that brings no tools for the domain, as none behind a server does, is given the real ones."""
-        if self._answers and task.domain not in (*self._answers.starts, "terminal") and task.domain in ENVIRONMENTS:
+        if self._answers and task.domain not in (*self._answers.starts, "terminal") and has_environment(task.domain):
             with closing(_contained(task.domain)) as real:
                 opening = real.reset(task.seed)
             start = Start(action_space=opening.action_space, initial_state=opening.initial_state, tools=opening.tools)

@@ -2,14 +2,13 @@
 
 import string
 from collections.abc import Mapping, Sequence
-from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from nextstate.agents.tasks import Task
 from nextstate.data.trajectory import Trajectory, Turn
 from nextstate.envs.environment import Environment, Opening
 from nextstate.envs.real import EnvironmentFailed, RealEnvironment
-from nextstate.envs.registry import ENVIRONMENTS
+from nextstate.envs.registry import environment_class, has_environment
 from nextstate.errors import UserError, import_extra
 from nextstate.simulator.control import PRESETS
 from nextstate.simulator.episode import Episode
@@ -139,7 +138,7 @@ class TaskEnv(gymnasium.Env[str, str]):
 def _faults_of(environment: Environment | Simulator, domain: str) -> Mapping[str, str]:
     """Each fault's instruction. A simulator gets the real environment's, as it was trained with those."""
     if isinstance(environment, Simulator | Episode):
-        real = resolve_name(ENVIRONMENTS[domain]).faults if domain in ENVIRONMENTS else {}
+        real = environment_class(domain).faults if has_environment(domain) else {}
         return real or {instruction: instruction for instruction in PRESETS["errors"].instructions}
     if not (isinstance(environment, RealEnvironment) and environment.faults):
         raise UserError(f"the real environment for {domain} cannot cause faults, so leave them at 0")

@@ -25,19 +25,21 @@ def _table() -> dict[str, str]:
 
 def make_environment(domain: str, **options: Any) -> RealEnvironment:
     """The real environment of a domain. `options` are those of `nextstate record --set`."""
-    return _make(_table(), domain, options)
+    return environment_class(domain)(**options)
 
 
 def make_outline(domain: str, **options: Any) -> RealEnvironment:
     """Make an environment that will only be reset and explored. Some domains have a lighter class for that."""
-    return _make(_table() | _OUTLINES, domain, options)
+    return environment_class(domain, _OUTLINES)(**options)
 
 
 def has_environment(domain: str) -> bool:
     return domain in _table()
 
 
-def _make(table: dict[str, str], domain: str, options: dict[str, Any]) -> RealEnvironment:
+def environment_class(domain: str, instead: dict[str, str] | None = None) -> type[RealEnvironment]:
+    """The class of a built-in or plug-in domain. `instead` names other classes for some domains."""
+    table = _table() | (instead or {})
     if domain not in table:
         raise UserError(f"there is no real environment for {domain!r}; choose from: {', '.join(table)}")
     try:
@@ -46,4 +48,4 @@ def _make(table: dict[str, str], domain: str, options: dict[str, Any]) -> RealEn
         raise UserError(f"cannot load {table[domain]}, the environment for {domain}: {error}") from error
     if not (isinstance(kind, type) and issubclass(kind, RealEnvironment)):
         raise UserError(f"{table[domain]} must be a subclass of nextstate.envs.real.RealEnvironment")
-    return kind(**options)
+    return kind

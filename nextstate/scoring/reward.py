@@ -18,6 +18,7 @@ from typing import Any
 
 from nextstate.data.verifiers import verify
 from nextstate.errors import UserError
+from nextstate.hashing import digest
 from nextstate.scoring.judge import Case, ComparingJudge, settled
 from nextstate.scoring.rubric import DIMENSIONS, Marks
 
@@ -91,13 +92,15 @@ class RewardFunction:
     def __init__(self, name: str):
         self.name = name
         source, _, attribute = name.rpartition(":")
+        if not source:
+            raise UserError(f"{name}: name a function as FILE.py:NAME or MODULE:NAME")
         try:
-            module = _load(Path(source).expanduser().resolve()) if source.endswith(".py") else import_module(source)
+            module = _load(Path(source).expanduser().resolve()) if source.endswith(".py") else _import(source)
             self._function: Callable[[Case], Any] = getattr(module, attribute)
         except Exception as error:
-            raise UserError(f"gspo.reward: cannot load {name}: {type(error).__name__}: {error}") from error
+            raise UserError(f"cannot load {name}: {type(error).__name__}: {error}") from error
         if not callable(self._function):
-            raise UserError(f"gspo.reward: {name} is not a function")
+            raise UserError(f"{name} is not a function")
 
     def __call__(self, case: Case) -> float | None:
         """None is a failed judgement. An exception or a value out of range raises a `UserError`."""
@@ -119,9 +122,20 @@ class RewardFunction:
         return float(value)
 
 
+def _import(module: str) -> ModuleType:
+    """Also look in the current folder, as `python -m` does."""
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)
+    return import_module(module)
+
+
 @cache
 def _load(file: Path) -> ModuleType:
-    spec = spec_from_file_location(f"nextstate_reward_{file.stem}", file)
+    """Run a file whose siblings can be imported, by `import helper` as in a script, or by `from . import helper`."""
+    if (folder := str(file.parent)) not in sys.path:
+        sys.path.insert(0, folder)
+    name = f"nextstate_reward_{digest(str(file)):x}"
+    spec = spec_from_file_location(name, file, submodule_search_locations=[folder])
     assert spec
     assert spec.loader
     module = sys.modules[spec.name] = module_from_spec(spec)  # dataclasses and pickle look a module up by its name

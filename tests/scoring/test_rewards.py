@@ -1,4 +1,5 @@
 import json
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -93,3 +94,16 @@ def test_a_users_function_must_return_a_share(tmp_path, returned):
     (tmp_path / "mine.py").write_text(f"def f(case):\n    return {returned}\n")
     with pytest.raises(UserError, match=r"turn 1\. Return a number from 0 to 1"):
         rewarded(f"{tmp_path}/mine.py:f", case(NEAR))
+
+
+@pytest.mark.parametrize("name", ["rewards/mine.py:f", "rewards.mine:f"])
+def test_a_users_function_imports_its_siblings(tmp_path, monkeypatch, name):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.path", list(sys.path))
+    (folder := tmp_path / "rewards").mkdir()
+    (folder / "near_share.py").write_text("SHARE = 0.2")
+    late = "import near_share as late" if ".py" in name else "late = near_share"
+    (folder / "mine.py").write_text(
+        f"from . import near_share\ndef f(case):\n    {late}\n    return near_share.SHARE + late.SHARE\n"
+    )
+    assert rewarded(name, case(NEAR)).value == 10
