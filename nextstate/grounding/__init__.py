@@ -1,0 +1,1 @@
+"""Answers from logs alone: what they settle, and how sure each answer is. docs/grounding.md has the method."""

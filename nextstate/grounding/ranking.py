@@ -1,0 +1,180 @@
+"""Which candidate is best, and how likely it is to be right. Both are learned from the logs themselves.
+
+Logged turns are answered as if new, without their own task's logs, and each candidate is compared with the truth.
+Two models of boosted trees learn from that: one how close a candidate comes, and one whether it is right. Both only
+correct the fixed odds in `RULES`, so logs too small to learn from still get sensible answers.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from pydantic import BaseModel
+
+from nextstate.errors import UserError
+from nextstate.grounding.candidates import RULES, Candidate, Question
+from nextstate.grounding.history import failed, key, words
+from nextstate.grounding.library import nearness, overlap
+
+_FEWEST_TURNS = 40
+"""With fewer turns to learn from, no trees are grown."""
+_FEWEST_OF_A_RULE = 10
+"""A rule that gave fewer candidates than this keeps its fixed odds, moved by those few."""
+_TREES = {"objective": "cross_entropy", "learning_rate": 0.08, "num_leaves": 16, "min_data_in_leaf": 20}
+_TREES |= {"lambda_l2": 3, "feature_fraction": 0.7, "max_bin": 63, "num_threads": 1, "seed": 0, "verbosity": -1}
+_ROUNDS = 100
+_TOKEN = re.compile(r"\w+|[^\w\s]")
+_COUNTED = ("replay", "same_screen", "same_action", "same_story", "same_shape")
+
+
+@dataclass(frozen=True)
+class Trial:
+    """The candidates for one logged turn, and how they fared."""
+
+    rules: list[str]
+    features: np.ndarray
+    right: list[bool]
+    closeness: list[float]
+
+
+def features(question: Question, candidates: Sequence[Candidate]) -> np.ndarray:
+    """A row for each candidate. The first column holds its fixed odds."""
+    history, call = question.history, question.call
+    asked, screen, vocabulary = words(call.text), words(question.screen), history.vocabulary
+    said = [words(candidate.observation) for candidate in candidates]
+    weights = [sum(RULES[rule] * support for rule, support in each.support.items()) for each in candidates]
+    best = {rule: max(each.support.get(rule, 0) for each in candidates) for rule in RULES}
+    rivals = sorted(range(len(candidates)), key=lambda number: -weights[number])[:8]
+    last = history.turns[-1] if history.turns else None
+    shared = [
+        *(question.counts[rule] for rule in _COUNTED),
+        *(best[rule] for rule in ("state", "same_screen", "same_action", "repeat", "same_shape", "neighbour")),
+        best["episode_neighbour"],
+        question.stale,
+        len(history.turns),
+        len(call.text),
+        len(asked & vocabulary) / (len(asked) + 1),
+        nearness(call, last.call) if last else -1,
+        last.failed if last else -1,
+        key(call.tool) % 61,
+    ]
+    rows = []
+    for number, (candidate, own) in enumerate(zip(candidates, said, strict=True)):
+        turns = candidate.turns[:3]
+        theirs = words(turns[0].call.text) if turns else frozenset()
+        if not turns and candidate.earlier is not None:
+            theirs = words(history.turns[candidate.earlier].call.text)
+        others = [other for other in rivals if other != number]
+        earlier = history.turns[candidate.earlier] if candidate.earlier is not None else None
+        row = [
+            _logit(max(RULES[rule] * support for rule, support in candidate.support.items())),
+            *(candidate.support.get(rule, 0) for rule in RULES),
+            *shared,
+            weights[number] / sum(weights),
+            len({turn.episode for turn in candidate.turns}),
+            len(history.turns) - candidate.earlier if candidate.earlier is not None else -1,
+            overlap(words(earlier.screen), screen) if earlier else -1,
+            max((overlap(words(question.library.screen(turn)), screen) for turn in turns), default=-1),
+            max((nearness(call, turn.call) for turn in turns), default=-1),
+            len(candidate.observation),
+            failed(candidate.observation),
+            overlap(own, screen),
+            len(own & vocabulary) / (len(own) + 0.01),
+            len(own & asked) / (len(asked) + 0.01),
+            len((own & theirs) - asked),
+            len(asked - theirs),
+            len(theirs - asked),
+            sum(weights[other] * overlap(own, said[other]) for other in others) / (sum(weights) + 0.01),
+            sum(overlap(own, said[other]) for other in others) / (len(others) + 0.01),
+        ]
+        rows.append(row)
+    return np.array(rows, dtype=np.float32)
+
+
+def closeness(truth: str, answer: str) -> float:
+    """From 0 to 0.8 for an answer that is not right: its overlap with the truth in tokens and in pairs of words."""
+    (real, real_pairs), (given, given_pairs) = _bags(truth), _bags(answer)
+    shared = sum(min(real[token], given[token]) for token in real.keys() & given.keys())
+    return 0.4 * (shared / max(1, real.total() + given.total() - shared) + overlap(real_pairs, given_pairs))
+
+
+@lru_cache(maxsize=2048)
+def _bags(text: str) -> tuple[Counter[str], frozenset[tuple[str, str]]]:
+    tokens = _TOKEN.findall(text[:3000])
+    return Counter(tokens), frozenset(pairwise(["", *filter(str.isalnum, tokens), ""]))
+
+
+class Ranker(BaseModel):
+    closeness_trees: str = ""
+    right_trees: str = ""
+    """Both in LightGBM's text format."""
+    outcomes: dict[str, tuple[int, int]] = {}
+    """By rule: how many of its candidates were right, and how many it gave."""
+
+    @classmethod
+    def fit(cls, trials: Sequence[Trial]) -> "Ranker":
+        outcomes: dict[str, tuple[int, int]] = {}
+        for rule, right in (pair for trial in trials for pair in zip(trial.rules, trial.right, strict=True)):
+            hits, count = outcomes.get(rule, (0, 0))
+            outcomes[rule] = (hits + right, count + 1)
+        if len(trials) < _FEWEST_TURNS:
+            return cls(outcomes=outcomes)
+        rows = np.concatenate([trial.features for trial in trials])
+        return cls(
+            closeness_trees=_grow(rows, np.concatenate([trial.closeness for trial in trials])),
+            right_trees=_grow(rows, np.concatenate([trial.right for trial in trials])),
+            outcomes=outcomes,
+        )
+
+    @cached_property
+    def _boosters(self) -> list[Any]:
+        return [_lightgbm().Booster(model_str=trees) for trees in (self.closeness_trees, self.right_trees)]
+
+    def rate(self, rows: np.ndarray, rules: Sequence[str]) -> list[tuple[float, float]]:
+        """Each candidate's expected closeness, and the probability that it is right."""
+        fixed = rows[:, 0].astype(float)
+        learned = [
+            _sigmoid(fixed + trees.predict(rows, raw_score=True, num_threads=1))
+            for trees in (self._boosters if self.right_trees else ())
+        ]
+        rated = []
+        for number, rule in enumerate(rules):
+            hits, count = self.outcomes.get(rule, (0, 0))
+            if learned and count >= _FEWEST_OF_A_RULE:
+                close, right = float(learned[0][number]), float(learned[1][number])
+            else:
+                # The fixed odds count as five candidates, and a rule's record can only lower weakly supported ones.
+                support = float(_sigmoid(fixed[number])) / RULES[rule]
+                close = right = support * (5 * RULES[rule] + hits) / (5 + count)
+            rated.append((max(close, right), right))
+        return rated
+
+
+def _grow(rows: np.ndarray, labels: np.ndarray) -> str:
+    lightgbm = _lightgbm()
+    data = lightgbm.Dataset(rows, labels.astype(float), init_score=rows[:, 0].astype(float), params=_TREES)
+    return lightgbm.train(_TREES, data, _ROUNDS).model_to_string()
+
+
+def _lightgbm() -> Any:
+    try:
+        import lightgbm
+    except OSError as error:
+        raise UserError(
+            f"LightGBM cannot load: {error}. It needs OpenMP: `brew install libomp`, or `apt install libgomp1`"
+        ) from error
+    return lightgbm
+
+
+def _logit(chance: float) -> float:
+    chance = max(chance, 0.001)
+    return float(np.log(chance / (1 - chance)))
+
+
+def _sigmoid(odds: Any) -> Any:
+    return 1 / (1 + np.exp(-odds))
