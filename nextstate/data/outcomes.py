@@ -10,6 +10,7 @@ The evidence is read in this order:
 The wording is English. A command that fails silently and has no exit code counts as a success.
 """
 
+import errno
 import json
 import re
 from dataclasses import dataclass
@@ -53,7 +54,10 @@ _SHORT_REFUSAL = re.compile(
     r"(?:[.!]?|[:.] [^\n]{0,160})",
     re.IGNORECASE,
 )
-_EXCEPTION = re.compile(r"(?:Uncaught )?(?:[\w.]*(?:Error|Exception)|ERROR|E|panic)(?::\s|$)|FAILED \(|=+ .*\d failed")
+_EXCEPTION = re.compile(
+    r"(?:Uncaught )?(?:[\w.]*(?:Error|Exception)|ERROR|E|panic)(?::\s|$)|FAILED \(|=+ .*\d failed"
+    rf"|(?:{'|'.join(errno.errorcode.values())}): "
+)
 _DIAGNOSTIC = re.compile(
     # What the C library and the shells say, after the name of whatever went wrong.
     r"^[^\n]{0,400}(?:: | \()(?:No such (?:file|process|device)|Permission denied|(?:Is|Not) a directory|File exists"

@@ -48,8 +48,10 @@ def features(question: Question, candidates: Sequence[Candidate]) -> np.ndarray:
     asked, screen, vocabulary = words(call.text), words(question.screen), history.vocabulary
     said = [words(candidate.observation) for candidate in candidates]
     weights = [sum(RULES[rule] * support for rule, support in each.support.items()) for each in candidates]
+    total = sum(weights) + 1e-6
     best = {rule: max(each.support.get(rule, 0) for each in candidates) for rule in RULES}
     rivals = sorted(range(len(candidates)), key=lambda number: -weights[number])[:8]
+    failing = [failed(candidate.observation) for candidate in candidates]
     last = history.turns[-1] if history.turns else None
     shared = [
         *(question.counts[rule] for rule in _COUNTED),
@@ -75,21 +77,23 @@ def features(question: Question, candidates: Sequence[Candidate]) -> np.ndarray:
             _logit(max(RULES[rule] * support for rule, support in candidate.support.items())),
             *(candidate.support.get(rule, 0) for rule in RULES),
             *shared,
-            weights[number] / sum(weights),
+            weights[number] / total,
             len({turn.episode for turn in candidate.turns}),
             len(history.turns) - candidate.earlier if candidate.earlier is not None else -1,
             overlap(words(earlier.screen), screen) if earlier else -1,
             max((overlap(words(question.library.screen(turn)), screen) for turn in turns), default=-1),
             max((nearness(call, turn.call) for turn in turns), default=-1),
             len(candidate.observation),
-            failed(candidate.observation),
+            failing[number],
+            sum(weight for weight, fails in zip(weights, failing, strict=True) if fails == failing[number]) / total,
+            failing[number] == last.failed if last else -1,
             overlap(own, screen),
             len(own & vocabulary) / (len(own) + 0.01),
             len(own & asked) / (len(asked) + 0.01),
             len((own & theirs) - asked),
             len(asked - theirs),
             len(theirs - asked),
-            sum(weights[other] * overlap(own, said[other]) for other in others) / (sum(weights) + 0.01),
+            sum(weights[other] * overlap(own, said[other]) for other in others) / total,
             sum(overlap(own, said[other]) for other in others) / (len(others) + 0.01),
         ]
         rows.append(row)
@@ -97,7 +101,12 @@ def features(question: Question, candidates: Sequence[Candidate]) -> np.ndarray:
 
 
 def closeness(truth: str, answer: str) -> float:
-    """From 0 to 0.8 for an answer that is not right: its overlap with the truth in tokens and in pairs of words."""
+    """From 0 to 0.8 for an answer that is not right: its overlap with the truth, in tokens and in pairs of words.
+
+    An answer that gets success or failure wrong has 0.
+    """
+    if failed(truth) != failed(answer):
+        return 0.0
     (real, real_pairs), (given, given_pairs) = _bags(truth), _bags(answer)
     shared = sum(min(real[token], given[token]) for token in real.keys() & given.keys())
     return 0.4 * (shared / max(1, real.total() + given.total() - shared) + overlap(real_pairs, given_pairs))

@@ -31,6 +31,7 @@ FAILURES = [
     "Tool call timed out.",
     "User not found",
     "404 Not Found",
+    "ENOENT: no such file or directory, open '/home/user/a.txt'",
     '{"error": "no such user"}',
     '{"jsonrpc": "2.0", "id": 1, "error": {"code": -32601}}',
     '{"errors": [{"message": "bad field"}]}',
