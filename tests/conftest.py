@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 _SHIPPED_CORPUS = Path(__file__).parents[1] / "nextstate/data/corpora/terminal.jsonl.xz"
+# Placeholders are then the same on every machine, and no key is written into the user's home folder.
+os.environ["NEXTSTATE_REDACTION_KEY"] = "tests"
 
 
 def _unavailable(reason):

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
+from nextstate.data.redaction import numbered_placeholders
 from nextstate.data.settings import POOLS, Pool, PoolShares
 from nextstate.data.trajectory import Trajectory
 from nextstate.hashing import text_digest
@@ -13,8 +14,8 @@ _CANDIDATES = 2000
 
 
 def task_hash(trajectory: Trajectory) -> int:
-    """Hash the agent's goal, ignoring case and spacing, or the trajectory's id if it has no goal."""
-    return text_digest(" ".join(trajectory.task.casefold().split()) or trajectory.id)
+    """Hash the agent's goal, ignoring case, spacing and the redaction key, or the trajectory's id if it has no goal."""
+    return text_digest(" ".join(numbered_placeholders(trajectory.task).casefold().split()) or trajectory.id)
 
 
 def pool_of(task: int, shares: PoolShares) -> Pool:
