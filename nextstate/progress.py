@@ -22,7 +22,7 @@ def printable(text: str) -> str:
 
 
 def notice(message: str) -> None:
-    console.print(message, soft_wrap=True)
+    console.print(printable(message), soft_wrap=True)
 
 
 @contextmanager

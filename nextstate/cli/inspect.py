@@ -39,7 +39,7 @@ def _inspect_logs(name: str, episode: str, output: Console) -> None:
             if trajectory.id == episode or (shown is None and str(number) == episode):
                 shown = number, trajectory, reason
             advance()
-    if tally.dropped or tally.inferred or tally.passed_over_count:
+    if tally.dropped or tally.ignored or tally.inferred or tally.passed_over_count:
         tally.show()
     if shown is None:
         advice = f"Give an id, or a number from 1 to {number:,}" if number else "It holds no action with an observation"

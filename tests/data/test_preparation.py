@@ -13,6 +13,7 @@ import pytest
 from typer.testing import CliRunner
 
 from nextstate.cli.main import app
+from nextstate.data import redaction
 from nextstate.data.loss_mask import loss_mask
 from nextstate.data.preparation import encode, jobs, plan, scan
 from nextstate.data.preparation.run import prepare, prepare_shard
@@ -24,6 +25,7 @@ from nextstate.data.tokenizer import load_tokenizer, train_tokenizer
 from nextstate.data.trajectory import Turn, write_trajectories
 from nextstate.errors import UserError
 from tests.data.episodes import episode, trajectory, words
+from tests.data.importers import logs
 
 ONLY_CPT = {"cpt": 1, "sft": 0, "rl": 0, "test": 0}
 
@@ -228,6 +230,21 @@ def test_finished_work_is_skipped_and_stale_work_replaced(run, tmp_path, small_p
     assert len(stamps()) == len(before)
     assert run(episodes(59)).fingerprint != first.fingerprint
     assert run(max_tokens=100).fingerprint == run(out="fresh", max_tokens=100).fingerprint
+
+
+def test_logs_that_were_only_moved_keep_their_placeholders(run, tmp_path, monkeypatch):
+    """So a run resumes on another machine, and after an upgrade that redacts differently."""
+    chats = [logs.openai([(f"act{n}", f"{words(n, 8)} ann{n}@corp.io"), ("b", words(n + 99, 8))])[0] for n in range(20)]
+    (path := tmp_path / "logs" / "chats.jsonl").parent.mkdir()
+    path.write_text(logs.lines(chats))
+    first = run().fingerprint
+    monkeypatch.setattr(redaction, "redaction_key", lambda: b"another")
+    for moment in (1, 2):
+        os.utime(path, (moment, moment))
+        assert run().fingerprint == first
+    assert run(out="fresh").fingerprint != first
+    path.write_text(logs.lines(chats).replace("ann7@", "bo@"))
+    assert run().fingerprint == run(out="fresh").fingerprint
 
 
 def test_an_interrupted_preparation_goes_on(run, tmp_path, monkeypatch, small_parts):

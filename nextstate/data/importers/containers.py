@@ -1,4 +1,4 @@
-"""Stream the records of JSON, JSON Lines, CSV, Parquet and Arrow files, each with its place in the file."""
+"""Stream the records of JSON, JSON Lines, CSV, Parquet and other files, each with its place in the file."""
 
 import csv
 import io
@@ -13,6 +13,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
+from nextstate.data.importers.binary import arrow_records, eval_records, zstd
 from nextstate.data.importers.records import MAX_RECORD_BYTES, TOO_DEEP, TOO_LARGE, BadRecord, check_depth, parse
 from nextstate.data.trajectory import open_bytes
 
@@ -22,24 +23,42 @@ Record = tuple[Place, Any]
 """A broken record's value is the `BadRecord` that describes it, so that reading can go on."""
 
 LINE_SUFFIXES = (".jsonl", ".ndjson", ".cast")
-LOG_SUFFIXES = (*LINE_SUFFIXES, ".json", ".traj", ".csv", ".tsv", ".parquet", ".arrow")
+LOG_SUFFIXES = (*LINE_SUFFIXES, ".json", ".traj", ".csv", ".tsv", ".parquet", ".arrow", ".eval")
+COMPRESSED = (".gz", ".xz", ".zst")
 _CHUNK = 1 << 20
 _HEADER_SEARCH_LINES = 20
 _DELIMITERS = ",;\t|"
 _NOT_UTF8 = "this is not UTF-8 text; save the file as UTF-8"
+_ZIP = b"PK\x03\x04"
+_BINARY = {
+    b"\x1f\x8b": "this is a gzip file; add .gz to its name",
+    b"\xfd7zXZ": "this is an xz file; add .xz to its name",
+    b"\x28\xb5\x2f\xfd": "this is a Zstandard file; add .zst to its name",
+    b"PAR1": "this is a Parquet file; end its name with .parquet",
+    b"SQLite format": "this is an SQLite database; export its rows as JSON Lines or CSV",
+}
 _EVENT_FILE = re.compile(r"events/(event_.*|\d+)\.json|states/(state_.*\.json|screen_.*)")
 _NOT_SPACE = re.compile(r"\S")
 
 
 def suffix_of(path: Path) -> str:
-    return (path.with_suffix("") if path.suffix in (".gz", ".xz") else path).suffix.lower()
+    return (path.with_suffix("") if path.suffix in COMPRESSED else path).suffix.lower()
 
 
 def read_records(
-    path: Path, is_header: Callable[[list[str]], bool], start: int = 0, end: int | None = None
+    path: Path,
+    is_header: Callable[[list[str]], bool],
+    start: int = 0,
+    end: int | None = None,
+    ignored: Counter[str] | None = None,
 ) -> Generator[Record, None, None]:
-    """Stream a file's records. With a byte range it must be JSON Lines, and line numbers start at the range."""
+    """Stream a file's records. With a byte range it must be JSON Lines, and line numbers start at the range.
+
+    `ignored` counts what the file holds besides records, such as a title above a table.
+    """
     place: Place = 0
+    ignored = Counter() if ignored is None else ignored
+    damaged: type[Exception] = zstd().ZstdError if path.suffix == ".zst" else OSError
     try:
         if path.is_dir():
             for file in event_files(path):
@@ -47,20 +66,31 @@ def read_records(
                     yield f"/{file.relative_to(path)}:{line}", value
             return
         suffix = suffix_of(path)
-        with open_bytes(path) as file_bytes:
+        with _open(path) as file_bytes:
+            opening = file_bytes.read(16)
+            file_bytes.seek(0)
+            records: Iterator[Record]
             if suffix in (".parquet", ".arrow"):
-                records = _arrow(file_bytes, suffix)
+                records = arrow_records(file_bytes, suffix)
+            elif suffix == ".eval" or opening.startswith(_ZIP):
+                records = eval_records(file_bytes, ignored)
+            elif fault := next((fault for magic, fault in _BINARY.items() if opening.startswith(magic)), ""):
+                records = iter([(1, BadRecord(fault))])
             elif suffix in (".csv", ".tsv"):
-                records = _csv(_text(file_bytes), is_header)
+                records = _csv(_text(file_bytes), is_header, ignored)
             elif end is not None or holds_lines(path):
                 records = _json_lines(file_bytes, start, end, comments=suffix == ".cast")
             else:
                 records = _json_document(_text(file_bytes))
             for place, value in records:
                 yield place, value
-    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+    except (OSError, EOFError, lzma.LZMAError, zlib.error, damaged) as error:
         reason = getattr(error, "strerror", None) or error
         yield place + 1 if isinstance(place, int) else place, BadRecord(f"cannot read on from here: {reason}")
+
+
+def _open(path: Path) -> IO[bytes]:
+    return zstd().open(path) if path.suffix == ".zst" else open_bytes(path)
 
 
 def is_event_file(path: Path) -> bool:
@@ -75,7 +105,7 @@ def event_files(folder: Path) -> list[Path]:
 
 def holds_lines(path: Path) -> bool:
     """Whether a file has one JSON value a line. Suffixes are unreliable, so its first lines decide."""
-    with open_bytes(path) as file:
+    with _open(path) as file:
         head = file.read(_CHUNK).removeprefix(BOM_UTF8).lstrip()
     opening, _, rest = head.partition(b"\n")
     if suffix_of(path) in LINE_SUFFIXES:
@@ -238,7 +268,7 @@ def _find_header(head: list[str], is_header: Callable[[list[str]], bool]) -> tup
     return None
 
 
-def _csv(file: IO[str], is_header: Callable[[list[str]], bool]) -> Iterator[Record]:
+def _csv(file: IO[str], is_header: Callable[[list[str]], bool], ignored: Counter[str]) -> Iterator[Record]:
     """Read every cell as text, so `007` and `NA` are kept. Without a known header, yield only the headings."""
     csv.field_size_limit(MAX_RECORD_BYTES)
     lines, line = _csv_lines(file), 0
@@ -252,13 +282,16 @@ def _csv(file: IO[str], is_header: Callable[[list[str]], bool]) -> Iterator[Reco
         skipped, delimiter, padded = found
         rows = csv.reader(chain(head[skipped:], lines), delimiter=delimiter, skipinitialspace=padded, strict=True)
         line = skipped + 1
+        ignored.update("lines above a table's header" for text in head[:skipped] if text.strip())
         header = next(rows)
         names = Counter(name.strip().casefold() for name in header)
         if twice := [name for name, count in names.items() if name and count > 1]:
             raise BadRecord(f"two columns are named `{twice[0]}`; rename one")
         line += 1
         for row in rows:
-            if row != header and any(map(str.strip, row)):
+            if row == header:
+                ignored["repeated headers"] += 1
+            elif any(map(str.strip, row)):
                 if len(row) == len(header):
                     yield line, dict(zip(header, row, strict=True))
                 else:
@@ -268,20 +301,3 @@ def _csv(file: IO[str], is_header: Callable[[list[str]], bool]) -> Iterator[Reco
     except (csv.Error, BadRecord) as error:
         reason = f"not valid CSV: {error}" if isinstance(error, csv.Error) else error
         yield line or len(head) + 1, BadRecord(f"{reason} (nothing after this can be read)")
-
-
-def _arrow(file: IO[bytes], suffix: str) -> Iterator[Record]:
-    import pyarrow.parquet  # slow to import; `datasets` is slower still, and casts every row to one schema
-
-    number = 0
-    try:
-        if suffix == ".parquet":
-            batches = pyarrow.parquet.ParquetFile(file, buffer_size=_CHUNK, pre_buffer=False).iter_batches(64)
-        else:
-            batches = pyarrow.ipc.open_stream(file)
-        for batch in batches:
-            for row in batch.to_pylist():
-                number += 1
-                yield f": row {number}", row
-    except (pyarrow.ArrowException, ValueError, OverflowError) as error:
-        yield f": row {number + 1}", BadRecord(f"not valid {suffix[1:].title()}: {error}")

@@ -2,26 +2,35 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
 from nextstate.data.actions import call_action
-from nextstate.data.importers.records import BadRecord, decoded, dig, first, text_of
+from nextstate.data.importers.records import BadRecord, decoded, dig, first, parts_text, text_of
 
 UNANSWERED = "actions with no observation"
 ORPHANED = "observations with no action"
 AMBIGUOUS = "actions whose observation cannot be told from another's"
 HARNESS = "replies from the harness"
 NO_TEXT = "actions whose screen was saved only as a picture"
+NOT_SAVED = "actions whose observation was not saved"
+REPEATED = "observations that were logged twice"
 
-
-@dataclass(slots=True)
-class Call:
-    action: str
-    name: str = ""
-    id: str = ""
+_SCHEMA_KEYS = ("input_schema", "inputSchema", "parameters_json_schema", "parametersJsonSchema")
+# What harnesses write in place of the result of a call that they did not run: Claude Code, Codex, Gemini CLI,
+# Pydantic AI, the OpenAI Agents SDK and LangChain. Wording that a tool might use too is left to the format's module.
+_HARNESS_REPLY = re.compile(
+    r"The user doesn't want to (proceed|take this)|\[Request interrupted by user|Claude requested permissions to "
+    r"|Permission for this tool use was denied|User rejected tool use$|Execution stopped by PreToolUse hook"
+    r"|(<tool_use_error>)?(Sibling tool call errored|Cancelled: parallel tool call|Error: Streaming fallback - )"
+    r"|\[Tool result missing due to internal error\]|PreToolUse:\S+ hook error"
+    r"|Wall time: .{1,20}\naborted by user|aborted by user after |(exec command|patch) rejected by user"
+    r"|\[Operation Cancelled\]|Tool execution denied by policy"
+    r"|(Final result processed|Output tool not used - .*|Tool not executed - a final result was already processed)\.$"
+    r"|Tool execution was not approved\.$|User rejected the tool call for `"
+)
 
 
 @dataclass(slots=True)
@@ -29,8 +38,27 @@ class CallResult:
     text: str
     name: str = ""
     id: str = ""
+    dropped: str = ""
+    """Why this is not the environment's answer, if it is not. Its call is then counted under that reason."""
+
+    def __reduce__(self) -> tuple[Any, ...]:  # much faster to pickle than slots are
+        return CallResult, (self.text, self.name, self.id, self.dropped)
 
 
+@dataclass(slots=True)
+class Call:
+    action: str
+    name: str = ""
+    id: str = ""
+    result: CallResult | None = None
+    """Set by `pair`, unless the log stores the result inside the call."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Call, (self.action, self.name, self.id, self.result)
+
+
+Item = Call | CallResult | None
+"""What a log says, in its order. None ends a round: call ids may repeat, so no later result answers an earlier call."""
 Step = tuple[str, str, str]
 """Action, observation and state."""
 
@@ -39,12 +67,23 @@ def tool_call(name: Any, arguments: Any, id: Any = None) -> Call:
     """Build a call. Arguments that are not valid JSON stay text, since that text is what the tool received."""
     if not isinstance(name, str) or not name:
         raise BadRecord("a tool call has no name")
-    arguments = decoded(arguments) if arguments else {}
-    return Call(call_action(name, arguments), name, text_of(id))
+    return Call(
+        call_action(name, decoded(arguments) if arguments else {}), name, id if type(id) is str else text_of(id)
+    )
 
 
 def tool_result(content: Any, name: Any = None, id: Any = None) -> CallResult:
-    return CallResult(text_of(content), text_of(name) if name else "", text_of(id))
+    """Build a result from text, content parts, an MCP result object or any other JSON value."""
+    text = content if type(content) is str else text_of(content)
+    if text[:1] in "{[" and '"image' in text and type(content) is str:  # parts that were saved as JSON text
+        text = parts_text(decoded(text)) or text
+    id = id if type(id) is str else text_of(id)
+    return CallResult(text, text_of(name) if name else "", id, HARNESS if _HARNESS_REPLY.match(text) else "")
+
+
+def qualified(namespace: str, name: str) -> str:
+    """The name of a tool that OpenAI's API files under a namespace."""
+    return name if namespace in ("", name) else f"{namespace.removesuffix('__')}__{name}"
 
 
 def tool_schemas(declared: Any) -> list[dict[str, Any]]:
@@ -55,52 +94,107 @@ def tool_schemas(declared: Any) -> list[dict[str, Any]]:
     schemas = []
     for entry in map(decoded, declared if isinstance(declared, list) else []):
         schemas += tool_schemas(first(entry, "function_declarations", "functionDeclarations"))
+        if dig(entry, "type") == "namespace":
+            space = text_of(entry.get("name"))
+            schemas += [tool | {"name": qualified(space, tool["name"])} for tool in tool_schemas(entry.get("tools"))]
+            continue
         tool = decoded(dig(entry, "function") or entry)
         if isinstance(name := first(tool, "name", "name_for_model"), str):
             schema = {
                 "name": name,
                 "description": first(tool, "description", "description_for_model"),
-                "parameters": decoded(first(tool, "parameters", "input_schema", "inputSchema")),
+                "parameters": decoded(first(tool, "parameters", *_SCHEMA_KEYS)),
             }
             schemas.append({key: value for key, value in schema.items() if value is not None})
     return schemas
 
 
-def match(calls: list[Call], results: list[CallResult], dropped: Counter[str]) -> list[tuple[Call, CallResult]]:
-    """Pair one round of calls and results: by id, else by tool name, else by order.
+def pair(items: Sequence[Item]) -> tuple[list[Call], list[CallResult]]:
+    """Give each call its result. Returns all the calls in order, and the results that were left over.
+
+    Where every call has an id of its own, a result may come any time after its call. Otherwise calls and results are
+    matched within each round, which ends at a None or at the first call after a result.
+    """
+    if (paired := _pair_by_unique_ids(items)) is not None:
+        return paired
+    calls: list[Call] = []
+    results: list[CallResult] = []
+    left_over: list[CallResult] = []
+    for item in (*items, None):
+        if isinstance(item, CallResult):
+            results.append(item)
+            continue
+        if item is None or results:
+            left_over += _pair_round(calls, results)
+            calls, results = [], []
+        if item and item.result is None:
+            calls.append(item)
+    return [item for item in items if isinstance(item, Call)], left_over
+
+
+def _pair_by_unique_ids(items: Sequence[Item]) -> tuple[list[Call], list[CallResult]] | None:
+    calls: dict[str | int, Call] = {}
+    answers: dict[str, CallResult] = {}
+    left_over = []
+    for position, item in enumerate(items):
+        if item is None:
+            continue
+        if isinstance(item, Call):
+            if item.id in calls or not (item.id or item.result):
+                return None
+            calls[item.id or position] = item
+        elif not item.id:
+            return None
+        elif (call := calls.get(item.id)) is None:
+            left_over.append(item)
+        elif (earlier := call.result or answers.get(item.id)) is None:
+            answers[item.id] = item
+        elif earlier.text == item.text:
+            left_over.append(replace(item, dropped=REPEATED))
+        else:
+            return None
+    for id, result in answers.items():
+        calls[id].result = result
+    return list(calls.values()), left_over
+
+
+def _pair_round(calls: list[Call], results: list[CallResult]) -> list[CallResult]:
+    """Match by id, then by tool name, then by order, and return the results that answer no call.
 
     Order is used only if there are as many results as calls. Otherwise the missing one is unknown, so all are dropped.
     """
-    if not results:
-        if calls:
-            dropped[UNANSWERED] += len(calls)
-        return []
     if len(calls) == 1 == len(results) and calls[0].id == results[0].id and results[0].name in ("", calls[0].name):
-        return [(calls[0], results[0])]
+        calls[0].result = results[0]
+        return []
     ids = {result.id for result in results if result.id} if any(call.id for call in calls) else set()
-    by_name = all(result.name for result in results if result.id not in ids)
-    groups: dict[tuple[str, str], tuple[list[int], list[CallResult]]] = defaultdict(lambda: ([], []))
-
-    def group(item: Call | CallResult) -> tuple[list[int], list[CallResult]]:
-        return groups[(item.id, "") if item.id in ids else ("", item.name if by_name else "")]
-
-    for index, call in enumerate(calls):
-        group(call)[0].append(index)
+    groups: dict[str, tuple[list[Call], list[CallResult]]] = defaultdict(lambda: ([], []))
+    for call in calls:
+        groups[call.id if call.id in ids else ""][0].append(call)
     for result in results:
-        group(result)[1].append(result)
-    paired: dict[int, CallResult] = {}
-    for indices, answers in groups.values():
-        if len(indices) == len(answers):
-            paired.update(zip(indices, answers, strict=True))
-        elif not indices:
-            dropped[ORPHANED] += len(answers)
-        else:
-            dropped[AMBIGUOUS if answers else UNANSWERED] += len(indices)
-    return [(calls[index], paired[index]) for index in sorted(paired)]
+        groups[result.id if result.id in ids else ""][1].append(result)
+    left_over = []
+    for id, (asked, answers) in groups.items():
+        names = {answer.name for answer in answers}
+        # An id that belongs to one call decides, even if the log spells the tool's name in two ways.
+        by_name = "" not in names and (not id or (len(asked) > 1 and not names.isdisjoint(c.name for c in asked)))
+        for name in sorted(names) if by_name else [""]:
+            own = [call for call in asked if name in ("", call.name)]
+            given = [answer for answer in answers if name in ("", answer.name)]
+            if not own:
+                left_over += given
+            elif len(own) == len(given):
+                for call, answer in zip(own, given, strict=True):
+                    call.result = answer
+            elif given:
+                for call in own:
+                    call.result = CallResult("", dropped=AMBIGUOUS)
+    return left_over
 
 
 @dataclass
 class LoggedEpisode:
+    """What a format makes of a log. The reader redacts it, names it and turns it into a trajectory."""
+
     label: str = ""
     """The log's own name for the episode, if it has one."""
     task: str = ""
@@ -121,16 +215,31 @@ class LoggedEpisode:
         seen = self.steps[-1][1] if self.steps else self.initial_state
         self.steps.append((action, observation, "" if state == seen else state))
 
-    def add_round(self, calls: list[Call], results: list[CallResult]) -> None:
-        for call, result in match(calls, results, self.dropped):
-            self.steps.append((call.action, result.text, ""))
-            self.called.append(call.name)
+    def add_items(self, items: Sequence[Item]) -> None:
+        """Pair calls with their results, append those turns, and count the rest."""
+        turns = self.paired(items)
+        self.steps += [(call.action, result.text, "") for call, result in turns]
+        self.called += [call.name for call, _ in turns]
+
+    def paired(self, items: Sequence[Item]) -> list[tuple[Call, CallResult]]:
+        """Like `add_items`, but return the turns for a caller that appends them itself."""
+        calls, left_over = pair(items)
+        for result in left_over:
+            self.dropped[REPEATED if result.dropped == REPEATED else ORPHANED] += 1
+        turns = []
+        for call in calls:
+            if call.result is None or call.result.dropped:
+                self.dropped[call.result.dropped if call.result else UNANSWERED] += 1
+            else:
+                turns.append((call, call.result))
+        return turns
 
 
 GENERIC = "generic"
 
 _TOOL_NAMES = {
     "swe": r"(execute_|run_)?(bash|shell|terminal|ipython)\w*|run|exec_command|read|write|(multi|notebook)?edit|glob"
+    r"|local_shell|write_stdin|command_execution"
     r"|grep|ls|str_replace\w*|apply_patch|file_editor|(find|search|edit|view)_file|search_dir|open|create|submit",
     "search": r"(web_?|google_?|bing_?)?search|visit|web_?(extractor|fetch)|dict_memory",
     "web": r"(\w*__)?browser?(_\w+)?|click|fill|goto|go_back|go_forward|hover|select_option|new_tab|tab_focus",
@@ -155,7 +264,8 @@ def _tool_domain(name: str) -> str:
 
 def domain_of_tools(called: list[str]) -> str:
     """The domain of most calls. Tools that belong to no other domain are `mcp`."""
-    return Counter(map(_tool_domain, called)).most_common(1)[0][0] if called else GENERIC
+    domains = list(map(_tool_domain, called))
+    return max(dict.fromkeys(domains), key=domains.count, default=GENERIC)
 
 
 def _turn_domain(action: str, observation: str) -> str:

@@ -1,25 +1,31 @@
 """Turn one file's records into trajectories: recognise the format, convert, redact, and count what is dropped."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
+from functools import cache
 from hashlib import sha256
 from importlib import import_module
-from itertools import chain
+from importlib.metadata import entry_points
+from itertools import chain, islice
 from typing import Any
 
-from nextstate.data.importers.containers import Place, Record
+from nextstate.data.importers.containers import LOG_SUFFIXES, Place, Record
 from nextstate.data.importers.episode import LoggedEpisode, domain_of_tools
 from nextstate.data.importers.format import Context, ImportOptions, LogFormat, never
-from nextstate.data.importers.records import BadRecord, NotALog, kind_of, to_json
+from nextstate.data.importers.formats.chat import is_message_record
+from nextstate.data.importers.records import MAX_RECORD_BYTES, BadRecord, NotALog, kind_name, kind_of, to_json
+from nextstate.data.importers.structure import JsonStructure
 from nextstate.data.importers.tally import Tally
 from nextstate.data.redaction import redact
 from nextstate.data.trajectory import Trajectory
 from nextstate.errors import UserError
 
 _BUILT_IN = (
-    *("native", "atif", "swe_agent", "agentworldbench", "adp", "otel", "asciinema", "droidbot", "claude_code"),
-    *("openhands", "table", "mini_swe_agent", "tagged", "chat"),
+    *("native", "atif", "intercode", "swe_agent", "agentworldbench", "adp", "inspect_ai", "otel", "platforms"),
+    *("asciinema", "droidbot", "claude_code", "codex", "gemini_cli", "openhands", "table", "toolbench"),
+    *("mini_swe_agent", "tagged", "chat"),
 )
 """The modules in `formats/`, in the order in which they are tried: the most specific first."""
 FORMATS: dict[str, LogFormat] = {
@@ -28,22 +34,61 @@ FORMATS: dict[str, LogFormat] = {
     for format in vars(import_module(f"{__package__}.formats.{module}")).values()
     if isinstance(format, LogFormat)
 }
-LOOK_AHEAD = 100
+PLUG_INS = "nextstate.importers"
+"""The entry point group through which other packages add formats."""
+LOOK_AHEAD = 1000
 """A file is not a log if none of its first records, up to this many, is recognised."""
 _MAX_LABEL = 80
+_MAX_ENVELOPES = 2
+OpenRecords = Callable[[Counter[str]], Generator[Record, None, None]]
+"""Opens the file, and counts in its argument what the container holds besides records."""
+
+
+@cache
+def all_formats() -> dict[str, LogFormat]:
+    """The formats of installed plug-ins, which are tried first, and then the built-in ones."""
+    formats = {}
+    for point in sorted(entry_points(group=PLUG_INS), key=lambda point: point.name):
+        try:
+            format = point.load()
+        except Exception as error:  # another package's code can fail in any way
+            raise UserError(f"cannot load the importer plug-in {point.value}: {error}. Mend or uninstall it") from error
+        if not isinstance(format, LogFormat) or format.name in FORMATS:
+            raise UserError(f"the importer plug-in {point.value} must be a LogFormat with a name of its own")
+        formats[format.name] = format
+    return formats | FORMATS
+
+
+def chosen_formats(options: ImportOptions) -> list[LogFormat]:
+    if options.paths:
+        from nextstate.data.importers.formats.paths import JsonLayout  # jmespath is needed only here
+
+        return [JsonLayout(options.paths).format()]
+    formats = all_formats()
+    if options.format is not None and options.format not in formats:
+        raise UserError(f"unknown format {options.format!r}. The formats: {', '.join(formats)}")
+    return [formats[options.format]] if options.format else list(formats.values())
 
 
 class Reader:
+    """Reads one file. `locate` turns a place in it into the file and line that messages show."""
+
     def __init__(self, options: ImportOptions, tally: Tally, locate: Callable[[Place], str]) -> None:
-        if options.format is not None and options.format not in FORMATS:
-            raise UserError(f"unknown format {options.format!r}. The formats: {', '.join(FORMATS)}")
         self.options, self.tally, self.locate = options, tally, locate
-        self.context = Context(options)
-        self.formats = [FORMATS[options.format]] if options.format else list(FORMATS.values())
+        self.context = Context(options, tally)
+        self.formats = chosen_formats(options)
         self.whole_formats = [format for format in self.formats if format.is_whole is not never]
+        self._last_keys: set[str] | None = None
+        self._possible = self.whole_formats
 
     def whole_format(self, record: Any) -> LogFormat | None:
-        for format in self.whole_formats:
+        formats = self.whole_formats
+        if type(record) is dict:
+            if record.keys() != self._last_keys:  # a file's records mostly have the same keys
+                self._last_keys = set(record)
+                self._possible = [f for f in formats if not f.needs or not self._last_keys.isdisjoint(f.needs)]
+            formats = self._possible
+        for format in formats:
             if format.is_whole(record, self.context):
                 return format
         return None
@@ -57,25 +102,44 @@ class Reader:
                 return format, True
         return None
 
-    def read_file(self, records: Iterator[Record], optional: bool, named_as_log: bool) -> Iterator[Trajectory]:
+    def read_file(self, open_records: OpenRecords, optional: bool, suffix: str) -> Iterator[Trajectory]:
         """Read a whole file. An `optional` one that is not a log is skipped, unless it is broken and named as a log."""
-        head: list[Record] = []
-        found = None
-        while found is None and len(head) < LOOK_AHEAD and (item := next(records, None)):
-            head.append(item)
-            if isinstance(item[1], BadRecord) and not self.options.skip_bad:
-                break
-            try:
-                if (found := self.recognise(item[1])) is None and (inner := self._unwrap(item[1])):
-                    found = self.recognise(inner[0])
-            except BadRecord as error:
-                head[-1] = item[0], error
-        if found is None:
-            self._refuse(head, optional, named_as_log)
-        elif found[1]:
-            yield from self._read_pieces(found[0], chain(head, records), optional)
+        structure, first_place, broken, found = JsonStructure(), None, None, None
+        with closing(open_records(ignored := Counter[str]())) as records:
+            for place, record in islice(records, LOOK_AHEAD):
+                try:
+                    if isinstance(record, BadRecord):
+                        raise record
+                    found = self.recognise(record)
+                    if found is None and (inner := self._unwrap(record)):
+                        found = next(filter(None, map(self.recognise, inner)))
+                except BadRecord as error:
+                    broken = broken or (place, error)
+                if found and first_place is None:
+                    yield from self._read(*found, chain([(place, record)], records), optional)
+                    self.tally.ignored.update(ignored)
+                    return
+                first_place = place if first_place is None else first_place
+                if found or (broken and not self.options.skip_bad):
+                    break
+                if not isinstance(record, BadRecord):
+                    structure.add(record)
+        if found:  # the records before that one were not held, since they can be large
+            with closing(open_records(self.tally.ignored)) as records:
+                yield from self._read(*found, records, optional)
+        elif first_place is None:
+            self._pass_over("", "it holds no records", optional)
+        elif broken and suffix in LOG_SUFFIXES:
+            self._fail(*broken)
+        elif broken:
+            self._pass_over(broken[0], f"unknown format: {broken[1]}", optional)
         else:
-            yield from self.read_wholes(chain(head, records))
+            self._refuse(first_place, structure, optional, suffix)
+
+    def _read(
+        self, format: LogFormat, in_pieces: bool, records: Iterable[Record], optional: bool
+    ) -> Iterator[Trajectory]:
+        return self._read_pieces(format, records, optional) if in_pieces else self.read_wholes(records)
 
     def read_wholes(self, records: Iterable[Record]) -> Iterator[Trajectory]:
         """Read records that hold whole episodes. Each is recognised on its own, so a file may mix formats."""
@@ -88,18 +152,24 @@ class Reader:
                 elif inner := self._unwrap(record):
                     yield from self.read_wholes((place, item) for item in inner)
                     continue
+                elif isinstance(record, dict):
+                    self.tally.drop_unknown(kind_name(record), "records")
                 else:
-                    raise BadRecord(self._describe_unknown(record))
+                    raise BadRecord(f"a record must be an object or hold messages; found {kind_of(record)} with none")
             except BadRecord as error:
                 self._fail(place, error)
             self.tally.records += 1
 
-    def _unwrap(self, record: Any) -> list[Any]:
-        """The episodes in an export's envelope, such as `{"data": [...]}`."""
-        for value in record.values() if isinstance(record, dict) else [record]:
-            if isinstance(value, list) and value and self.whole_format(value[0]):
-                return value
-        return []
+    def _unwrap(self, record: Any, depth: int = 0) -> list[Any]:
+        """The episodes in an export's envelope: lists such as `{"data": [...]}`, or an object that maps ids to them."""
+        values = list(record.values()) if isinstance(record, dict) else [record]
+        if lists := [value for value in values if isinstance(value, list) and any(map(self.whole_format, value[:2]))]:
+            return list(chain(*lists))
+        nested = [value for value in values if isinstance(value, dict | list)] if isinstance(record, dict) else []
+        if any(map(self.whole_format, nested[:LOOK_AHEAD])):
+            return nested
+        deeper = (value for value in nested if isinstance(value, dict) and depth < _MAX_ENVELOPES)
+        return [episode for value in deeper for episode in self._unwrap(value, depth + 1)]
 
     def _read_pieces(self, format: LogFormat, records: Iterable[Record], optional: bool) -> Iterator[Trajectory]:
         with closing(self.context.spool) as spool:
@@ -109,7 +179,8 @@ class Reader:
                     if isinstance(record, BadRecord):
                         raise record
                     for key, piece in list(format.pieces(record, self.context)):
-                        spool.add(key, place, piece)
+                        if not spool.add(key, place, piece) and not self.options.skip_bad:
+                            raise BadRecord(f"an episode passes the limit of {MAX_RECORD_BYTES >> 20} MB here")
                 except BadRecord as error:
                     self._fail(place, error)
                     if not format.survives_gaps:
@@ -119,12 +190,15 @@ class Reader:
                 try:
                     if isinstance(pieces, BadRecord):
                         raise pieces
-                    # A file that is one list of messages can be in any of the chat formats.
-                    yield from self._convert(self.whole_format(pieces) or format, pieces)
+                    yield from self._convert(self._format_of_pieces(format, pieces), pieces)
                 except NotALog as error:
                     self._pass_over(place, str(error), optional)
                 except BadRecord as error:
                     self._fail(place, error)
+
+    def _format_of_pieces(self, format: LogFormat, pieces: list[Any]) -> LogFormat:
+        """A file that is one list of messages can be in any of the chat formats."""
+        return (self.whole_format(pieces) if format.is_piece is is_message_record else None) or format
 
     def _convert(self, format: LogFormat, record: Any) -> Iterator[Trajectory]:
         try:
@@ -134,7 +208,7 @@ class Reader:
         for episode in episodes:
             if isinstance(episode, LoggedEpisode):
                 if episode.dropped:
-                    self.tally.dropped += episode.dropped
+                    self.tally.dropped.update(episode.dropped)
                 if not episode.steps:
                     self.tally.dropped["episodes with no turn"] += 1
                     continue
@@ -145,7 +219,6 @@ class Reader:
     def _finish(self, episode: LoggedEpisode, format: str) -> Trajectory:
         domain = self.options.domain or episode.domain or domain_of_tools(episode.called)
         declared = to_json(episode.tools) if episode.tools else ""
-        # The task comes first, so that its placeholders, and with them its pool, do not depend on the turns.
         texts = [episode.task, episode.initial_state, episode.action_space, *chain(*episode.steps)]
         texts += [declared, episode.label, domain]
         try:
@@ -157,7 +230,7 @@ class Reader:
         domain = texts.pop()
         digest = sha256(content.rpartition(b"\0")[0]).hexdigest()[:16]  # --domain must not move an episode's pool
         if self.options.redact:
-            texts = redact(texts, self.tally.redacted)
+            texts = redact(texts, self.tally.redacted, self.options.scan_secrets)
         if not self.options.domain:
             self.tally.inferred[domain] += 1
         task, initial_state, action_space, *turns, tools, label = texts
@@ -180,25 +253,25 @@ class Reader:
             }
         )
 
-    def _describe_unknown(self, record: Any) -> str:
-        found = f"the fields {', '.join(record)[:200]}" if isinstance(record, dict) and record else kind_of(record)
-        if self.options.format:
-            return f"not in the format {self.options.format}: found {found}"
-        return f"unknown format: found {found}"
-
-    def _refuse(self, head: list[Record], optional: bool, named_as_log: bool) -> None:
-        broken = [(place, record) for place, record in head if isinstance(record, BadRecord)]
-        if not head:
-            self._pass_over("", "it holds no records", optional)
-        elif broken and named_as_log:
-            self._fail(*broken[0])
-        elif broken:
-            self._pass_over(broken[0][0], f"unknown format: {broken[0][1]}", optional)
-        else:
+    def _refuse(self, place: Place, structure: JsonStructure, optional: bool, suffix: str) -> None:
+        reason = f"not in the format {self.options.format}" if self.options.format else "unknown format"
+        reason = "the given --path expressions find nothing" if self.options.paths else reason
+        if suffix in (".csv", ".tsv"):
             advice = (
                 "" if optional else ". For a table, name its columns: --column action=NAME --column observation=NAME"
             )
-            self._pass_over(head[0][0], self._describe_unknown(head[0][1]) + advice, optional)
+            self._pass_over(place, f"{reason}: found the columns {', '.join(structure.kinds)[:200]}{advice}", optional)
+        elif optional or self.options.skip_bad:
+            self._pass_over(place, f"{reason}: found {', '.join(structure.kinds)[:200]}", optional)
+        else:
+            lines = [
+                self._message(place, f"{reason}. Its records hold:"),
+                *structure.lines(),
+                structure.nearest(all_formats().values()),
+                "Describe the layout to `nextstate import` with JMESPath, as in: "
+                "--path steps=LIST --path action=FIELD --path observation=FIELD. See docs/importing.md",
+            ]
+            raise UserError("\n".join(lines))
 
     def _pass_over(self, place: Place, reason: str, optional: bool) -> None:
         if not optional and not self.options.skip_bad:

@@ -1,6 +1,8 @@
 """Parse a log's JSON records and read their fields, with a clear error where a record has the wrong shape."""
 
 import json
+import re
+from itertools import islice
 from typing import Any, TypeVar
 
 from pydantic_core import from_json
@@ -13,7 +15,12 @@ TOO_DEEP = f"a record is nested over the limit of {MAX_DEPTH} levels"
 T = TypeVar("T")
 _KINDS = {dict: "an object", list: "a list", str: "text", int: "a whole number", float: "a number", bool: "a boolean"}
 _TEXT_PARTS = ("text", "input_text", "output_text")
-_MEDIA_PARTS = ("image", "image_url", "input_image", "audio", "input_audio", "document", "file")
+_PART_KEYS = {"type", "text", "annotations", "providerData", "meta", "_meta"}
+_MEDIA_PART = re.compile(r"(?:input_|computer_)?(image|audio|video|document|file|screenshot)(?:[_-](?:url|data|id))?")
+_MCP_RESULT_KEYS = {
+    *("content", "isError", "is_error", "structuredContent", "structured_content"),
+    *("meta", "_meta", "resultType", "result_type"),
+}
 
 to_json = json.JSONEncoder(ensure_ascii=False, check_circular=False, default=str).encode
 
@@ -50,7 +57,7 @@ def parse(text: str | bytes) -> Any:
 
 def decoded(value: Any) -> Any:
     """Parse a string that holds a JSON object or list. Return any other value unchanged."""
-    if isinstance(value, str) and value.lstrip().startswith(("{", "[")):
+    if isinstance(value, str) and value.lstrip()[:1] in ("{", "["):
         try:
             return parse(value)
         except RecursionError:
@@ -105,8 +112,9 @@ def all_objects(items: Any, what: str) -> list[dict[str, Any]]:
 def dig(value: Any, *keys: str | int) -> Any:
     """Follow keys and indices into optional data, giving None where the path ends."""
     for key in keys:
-        if isinstance(value, dict):
-            value = value.get(key)
+        if type(value) is dict:
+            if (value := value.get(key)) is None:
+                return None
         elif isinstance(value, list) and isinstance(key, int) and -len(value) <= key < len(value):
             value = value[key]
         else:
@@ -123,24 +131,67 @@ def first(record: Any, *keys: str) -> Any:
     return None
 
 
+def kind_name(record: Any) -> str:
+    """What a record or part calls itself, for the tally. One that has no type is named by its first fields."""
+    kind = first(record, "part_kind", "type", "role", "from", "kind", "object")
+    if isinstance(kind, str):
+        return kind
+    return f"{{{', '.join(islice(record, 3))}}}" if isinstance(record, dict) else kind_of(record)
+
+
 def text_of(content: Any) -> str:
     """Render content as text: a string unchanged, parts one a line (`[image]` for a picture), all else as JSON."""
     if isinstance(content, str):
         return content
     if content is None:
         return ""
-    if isinstance(content, list) and any(dig(part, "type") in _TEXT_PARTS + _MEDIA_PARTS for part in content):
-        parts = [_part_text(part) for part in content]
-        if None not in parts:
-            return "\n".join(map(str, parts))
-    return to_json(content)
+    text = parts_text(content)
+    return to_json(content) if text is None else text
 
 
-def _part_text(part: Any) -> str | None:
-    kind = dig(part, "type")
-    if kind in _TEXT_PARTS and isinstance(part.get("text"), str):
-        return part["text"]
+def parts_text(content: Any) -> str | None:
+    """The text of a content part, a list of parts or an MCP result object. None for a tool's own data."""
+    if type(content) is dict:
+        if type(parts := content.get("content")) is not list or not content.keys() <= _MCP_RESULT_KEYS:
+            return part_text(content) if content.keys() <= _PART_KEYS or _medium(content) else None
+        if not parts:
+            return text_of(first(content, "structuredContent", "structured_content")) if len(content) > 1 else None
+        content = parts
+    if type(content) is not list or not content:
+        return None
+    texts = [part_text(part) for part in content]
+    if len(texts) == 1:
+        return texts[0]
+    if None in texts and not any(map(_medium, content)):
+        return None
+    return "\n".join(text_of(part) if text is None else text for part, text in zip(content, texts, strict=True))
+
+
+def part_text(part: Any) -> str | None:
+    if type(part) is not dict:
+        return None
+    kind = part.get("type")
+    if kind in _TEXT_PARTS and isinstance(text := part.get("text"), str):
+        return text
+    if kind == "resource" and isinstance(text := dig(part, "resource", "text"), str):
+        return text
+    return f"[{medium}]" if (medium := _medium(part)) else None
+
+
+def _medium(part: Any) -> str:
+    """`image`, `audio`, `video`, `document` or `file` if this part is an attachment, in any vendor's spelling."""
+    if type(part) is not dict:
+        return ""
+    kind = part.get("type") or part.get("kind")
+    inner = first(part, "inlineData", "inline_data", "fileData") or (kind == "resource" and part.get("resource"))
+    if (inner and first(inner, "data", "blob", "fileUri")) or kind in ("binary", "blob", "media"):
+        mime = first(inner or part, "mimeType", "mime_type", "mediaType", "media_type")
+        family = mime.partition("/")[0] if isinstance(mime, str) else ""
+        return family if family in ("image", "audio", "video", "") else "file"
+    if not isinstance(kind, str) or not (found := _MEDIA_PART.fullmatch(kind)):
+        return ""
     # A tool's own result can be a list such as [{"type": "file", "name": ...}], which is no attachment.
-    if kind in _MEDIA_PARTS and first(part, kind, "source", "data", "image_url") is not None:
-        return f"[{kind.removeprefix('input_').removesuffix('_url')}]"
-    return None
+    keys = ("url",) if kind.endswith("-url") else ()
+    if first(part, kind, found[1], "source", "data", "base64", "image_url", "file_id", "file_data", "fileId", *keys):
+        return found[1].replace("screenshot", "image")
+    return ""

@@ -9,12 +9,13 @@ import io
 import multiprocessing
 import re
 import shutil
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -22,8 +23,8 @@ from typing import Any
 from nextstate.atomic import atomic_path
 from nextstate.data.importers import containers
 from nextstate.data.importers.format import ImportOptions
-from nextstate.data.importers.formats.chat import MESSAGE_KEYS
 from nextstate.data.importers.formats.table import has_columns
+from nextstate.data.importers.messages import MESSAGE_KEYS
 from nextstate.data.importers.reader import Reader
 from nextstate.data.importers.records import BadRecord
 from nextstate.data.importers.tally import Tally
@@ -35,6 +36,8 @@ from nextstate.progress import Advance, progress
 __all__ = ["ImportOptions", "Source", "Tally", "batched", "import_sources", "read", "resolve", "split"]
 
 PART_BYTES = 32 << 20
+IMPORT_REVISION = 2
+"""Raise it when a log gives other trajectories than before, so that cached readings are not mixed with new ones."""
 _SHIPPED = Path(__file__).parents[1] / "corpora"
 
 
@@ -91,7 +94,9 @@ def _download(source: str) -> Path:
         )
     name, revision, inside = parts[1], parts[2], (parts[3] or "").strip("/")
     folder = f"{inside}/" if inside else ""
-    patterns = [f"{folder}*{suffix}{packed}" for suffix in containers.LOG_SUFFIXES for packed in ("", ".gz", ".xz")]
+    patterns = [
+        f"{folder}*{suffix}{packed}" for suffix in containers.LOG_SUFFIXES for packed in ("", *containers.COMPRESSED)
+    ]
     if inside:
         patterns.append(inside.replace("**/", "*"))
     try:
@@ -123,11 +128,13 @@ def resolve(source: str) -> list[Source]:
     return [_source(path, in_folder=True) for path in paths]
 
 
-def _records(source: Source, options: ImportOptions) -> Generator[containers.Record, None, None]:
+def _records(source: Source, options: ImportOptions, ignored: Counter[str]) -> Generator[containers.Record, None, None]:
     def is_header(cells: list[str]) -> bool:
-        return has_columns(cells, options) or any(key in cells for key in MESSAGE_KEYS[:2])
+        if options.paths:
+            return any(cell and cell in path for cell in cells for path in options.paths.values()) and len(cells) > 1
+        return has_columns(cells, options) or any(key in cells for key in (*MESSAGE_KEYS[:2], "run_type"))
 
-    return containers.read_records(source.path, is_header, source.start, source.end)
+    return containers.read_records(source.path, is_header, source.start, source.end, ignored)
 
 
 def split(source: Source, options: ImportOptions, part_bytes: int = PART_BYTES) -> list[Source]:
@@ -140,7 +147,7 @@ def split(source: Source, options: ImportOptions, part_bytes: int = PART_BYTES) 
         return [source]
     if not path.is_file() or not containers.holds_lines(path):
         return [source]
-    with closing(_records(source, options)) as records:
+    with closing(_records(source, options, Counter())) as records:
         try:
             found = Reader(options, Tally(), str).recognise(next(records, (0, None))[1])
         except BadRecord:  # `read` reports it
@@ -171,11 +178,11 @@ def read(source: Source, options: ImportOptions, tally: Tally) -> Iterator[Traje
         return f"{source.path}:{lines_before() + place}" if isinstance(place, int) else f"{source.path}{place}"
 
     reader = Reader(options, tally, locate)
-    with closing(_records(source, options)) as records:
-        if source.end is None:
-            named_as_log = source.path.is_dir() or containers.suffix_of(source.path) in containers.LOG_SUFFIXES
-            yield from reader.read_file(records, source.in_folder, named_as_log)
-        else:
+    if source.end is None:
+        suffix = ".json" if source.path.is_dir() else containers.suffix_of(source.path)
+        yield from reader.read_file(partial(_records, source, options), source.in_folder, suffix)
+    else:
+        with closing(_records(source, options, tally.ignored)) as records:
             yield from reader.read_wholes(records)
 
 

@@ -5,10 +5,11 @@ from collections import Counter
 from pydantic import BaseModel, Field
 from rich.table import Table
 
-from nextstate.progress import console, notice
+from nextstate.progress import console, notice, printable
 
 MAX_LISTED = 1000
 MAX_SHOWN = 20
+MAX_KINDS = 200
 
 
 class Tally(BaseModel):
@@ -19,6 +20,8 @@ class Tally(BaseModel):
     turns: dict[str, Counter[str]] = {}
     dropped: Counter[str] = Field(default_factory=Counter)
     """Reason to count. Each reason names its unit."""
+    ignored: Counter[str] = Field(default_factory=Counter)
+    """Records, messages and parts that hold no call and no result, by kind."""
     redacted: Counter[str] = Field(default_factory=Counter)
     inferred: Counter[str] = Field(default_factory=Counter)
     """Episodes by the domain that was chosen for them."""
@@ -33,6 +36,20 @@ class Tally(BaseModel):
             self.episodes[format], self.turns[format] = Counter(), Counter()
         self.episodes[format][domain] += 1
         self.turns[format][domain] += turns
+
+    def ignore(self, kind: str, unit: str) -> None:
+        """Count something that is no turn, under the kind that the log gives it."""
+        self._count(self.ignored, f"`{kind[:60]}` {unit}", f"other {unit}")
+
+    def drop_unknown(self, kind: str, unit: str) -> None:
+        """Count something that could not be interpreted, and so may have held turns."""
+        self._count(self.dropped, f"{unit} of the unknown kind `{kind[:60]}`", f"{unit} of other unknown kinds")
+
+    @staticmethod
+    def _count(counts: Counter[str], reason: str, overflow: str) -> None:
+        if reason not in counts:
+            reason = printable(reason) if len(counts) < MAX_KINDS else overflow
+        counts[reason] += 1
 
     def skip(self, message: str) -> None:
         self.bad_count += 1
@@ -49,6 +66,7 @@ class Tally(BaseModel):
             for format, counts in theirs.items():
                 mine.setdefault(format, Counter()).update(counts)
         self.dropped.update(other.dropped)
+        self.ignored.update(other.ignored)
         self.redacted.update(other.redacted)
         self.inferred.update(other.inferred)
         self.records += other.records
@@ -73,8 +91,9 @@ class Tally(BaseModel):
         table.add_row("read", "records", f"{self.records:,}")
         for format, counts in sorted(self.episodes.items()):
             for domain, count in sorted(counts.items()):
-                table.add_row("kept", f"episodes: {format}, {domain}", f"{count:,}", f"{self.turns[format][domain]:,}")
-        for verb, counts in (("dropped", self.dropped), ("replaced", self.redacted)):
+                what = printable(f"episodes: {format}, {domain}")
+                table.add_row("kept", what, f"{count:,}", f"{self.turns[format][domain]:,}")
+        for verb, counts in (("dropped", self.dropped), ("no turn", self.ignored), ("replaced", self.redacted)):
             for what, count in sorted(counts.items()):
                 table.add_row(verb, what, f"{count:,}")
         if self.bad_count:

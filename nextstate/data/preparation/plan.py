@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from hashlib import sha256
@@ -15,7 +16,7 @@ import numpy as np
 
 from nextstate.checksums import Damaged
 from nextstate.data import system_prompt
-from nextstate.data.importers.sources import PART_BYTES, ImportOptions, Source, batched, resolve, split
+from nextstate.data.importers.sources import IMPORT_REVISION, PART_BYTES, ImportOptions, Source, batched, resolve, split
 from nextstate.data.knowledge import split_documents
 from nextstate.data.pools import validation_start
 from nextstate.data.preparation.encode import (
@@ -31,13 +32,14 @@ from nextstate.data.preparation.scan import (
     Scan,
     decide,
     index_benchmarks,
+    keep_earlier_scans,
     load_verdicts,
     scan_documents,
     scan_trajectories,
     task_hashes,
     tokenizer_sample,
 )
-from nextstate.data.prepared import VERSION, Account, stamp_of
+from nextstate.data.prepared import VERSION, Account, Prepared, stamp_of
 from nextstate.data.settings import DataSettings
 from nextstate.errors import UserError
 from nextstate.progress import notice
@@ -140,7 +142,7 @@ class Plan:
         parts = (part for source in self.inputs.sources for part in split(source, options, PART_BYTES))
         for batch in batched(parts, PART_BYTES):
             build = partial(scan_trajectories, batch, self.settings.simulated, benchmark)
-            depends_on = [fingerprints(batch), self.settings.simulated, benchmark and benchmark.name]
+            depends_on = [IMPORT_REVISION, fingerprints(batch), self.settings.simulated, benchmark and benchmark.name]
             jobs.append((None, self._job("scan", depends_on, build, text_size(batch))))
         for name, sources in self.inputs.documents.items():
             for batch in batched((part for one in sources for part in split_documents(one, PART_BYTES)), PART_BYTES):
@@ -148,6 +150,9 @@ class Plan:
                 jobs.append((name, self._job("documents", fingerprints(batch), build, text_size(batch))))
         first = int(start * len(jobs))
         run_jobs("read", [job for _, job in jobs[first:] + jobs[:first]])
+        with suppress(UserError):
+            Prepared(self.out)  # raises unless an earlier preparation finished, in a format that this release reads
+            keep_earlier_scans([job.folder for corpus, job in jobs if corpus is None])
 
         chunks: list[Chunk] = []
         documents: dict[str, list[Chunk]] = {name: [] for name in self.inputs.documents}

@@ -12,9 +12,11 @@ from itertools import accumulate, islice, pairwise
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock
 from pydantic import BaseModel
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
+from nextstate.atomic import publish
 from nextstate.data.duplicates import Benchmark, few_shot_turns, first_equal, near_duplicates, prefix_hashes, signature
 from nextstate.data.filters import clean
 from nextstate.data.importers.sources import ImportOptions, Source, Tally, read
@@ -106,6 +108,35 @@ def _hashes(trajectory: Trajectory) -> dict[str, bytes]:
         openings = bytes(len(openings))
     task = task_hash(trajectory).to_bytes(8, "little")
     return {"exact": exact, "task": task, "openings": openings, "signature": signature(trajectory)}
+
+
+def _episodes_digest(folder: Path) -> bytes:
+    """Identify a scan's episodes. An imported one is known by its id, which hashes its text before redaction."""
+    scan, digest = Scan.load(folder), sha256()
+    imported = scan.account.imported.episodes.keys() - {"trajectory"}
+    for chunk in scan.chunks:
+        with chunk.lines.open("rb") as lines:
+            for line in lines:
+                record = from_json(line)
+                digest.update(record["id"].encode() if record.get("source") in imported else line)
+    return digest.digest()
+
+
+def keep_earlier_scans(folders: list[Path]) -> None:
+    """Put the last preparation's scans in place of new ones, if they hold the same episodes.
+
+    Logs that were only moved or touched are read again. Another release or redaction key would give them other
+    placeholders, and the run could then not resume.
+    """
+    if not folders:
+        return
+    with FileLock(folders[0].parent / ".earlier.lock"):
+        if earlier := sorted({*folders[0].parent.glob("scan-*")} - {*folders}):
+            current = {_episodes_digest(folder): folder for folder in folders}
+            twins = {folder: current.get(_episodes_digest(folder)) for folder in earlier}
+            for folder, twin in twins.items() if all(twins.values()) else ():
+                if twin and Scan.load(folder).account.imported.episodes.keys() != {"trajectory"}:
+                    publish(folder, twin)
 
 
 def scan_documents(sources: list[Source], folder: Path, tick: Tick) -> None:

@@ -8,7 +8,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from nextstate.data.importers import containers
+from nextstate.data.importers import binary, containers
 from nextstate.data.importers.sources import ImportOptions, Tally, read, resolve, split
 from nextstate.errors import UserError
 from tests.data.importers import logs
@@ -18,9 +18,9 @@ CHATS = [logs.openai([(f"act{n}", f"seen\u2028{n}" * n), ("b", "é")])[0] for n 
 TEXT = logs.lines(CHATS)
 
 
-def parquet(rows):
+def parquet(rows, **options):
     sink = pyarrow.BufferOutputStream()
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), sink)
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), sink, **options)
     return sink.getvalue().to_pybytes()
 
 
@@ -40,6 +40,8 @@ CONTAINERS = {
     "one-line.jsonl": json.dumps(CHATS),
     "joined.json": "".join(json.dumps(chat, indent=2) for chat in CHATS),
     "envelope.json": json.dumps({"count": 9, "data": CHATS}),
+    "splits.json": json.dumps({"train": CHATS[:4], "test": CHATS[4:]}),
+    "by-id.json": json.dumps(dict(enumerate(CHATS))),
     "lists.jsonl": logs.lines(chat["messages"] for chat in CHATS),
     "a.jsonl.gz": gzip.compress(TEXT.encode()),
     "a.json.xz": lzma.compress(json.dumps(CHATS).encode()),
@@ -85,8 +87,9 @@ GOOD = logs.lines(CHATS[:1])
     [
         ("a.jsonl", GOOD + "\n{oops\n", r"a.jsonl:3: not valid JSON.*--skip-bad"),
         ("a.jsonl", GOOD.encode() + b'"\xe9"\n', r"a.jsonl:2: this is not UTF-8"),
-        ("a.jsonl", GOOD + '{"level": 1}\n', r"a.jsonl:2: unknown format: found the fields level"),
-        ("a.jsonl", GOOD + '{"messages": [{"role": "tol"}]}', r"a.jsonl:2: .*unknown role 'tol'"),
+        ("a.jsonl", GOOD + "1\n", r"a.jsonl:2: a record must be an object"),
+        ("a.log", gzip.compress(GOOD.encode()), r"a.log:1: .*add .gz to its name"),
+        ("a.jsonl.zst", "hello", r"a.jsonl.zst:1: cannot read"),
         ("a.jsonl", GOOD + "[" * 210 + "]" * 210, r"a.jsonl:2: .*limit of 200 levels"),
         ("a.json", "[" * 100_000, r"a.json:1: .*limit of 200 levels"),
         ("a.json", "[\n" + GOOD + ',\n{"a":\n oops}]', r"a.json:5: not valid JSON"),
@@ -114,6 +117,28 @@ def test_a_record_over_the_size_limit_is_refused(load, monkeypatch, name, templa
     monkeypatch.setattr(containers, "_CHUNK", 100)
     with pytest.raises(UserError, match=":1: a record is over the limit"):
         load(template % ("x" * 5000), name)
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([{"messages": "x" * 4_000_000}], "row 1: a record is over the limit"),
+        ([{"messages": "x" * 4_000_000}] + [{"messages": ""}] * 9, "row 1: .*expand to 4,000"),
+        ([{"messages": [{"role": "user", "content": "x" * 1000}] * 4000}], "row 1: a record is over the limit"),
+    ],
+    ids=["one cell", "among small rows", "a repeated string"],
+)
+def test_parquet_that_expands_past_the_limit_is_refused_before_it_is_expanded(load, monkeypatch, rows, message):
+    monkeypatch.setattr(binary, "MAX_RECORD_BYTES", 1_000_000)
+    monkeypatch.setattr(binary, "_BATCH_BYTES", 100_000)
+    monkeypatch.setattr(binary, "_plain", None)
+    with pytest.raises(UserError, match=message):
+        load(parquet(rows, compression="zstd", write_statistics=False), "a.parquet")
+
+
+def test_a_row_of_units_is_no_turn(load):
+    [trajectory] = load("episode,action,observation,took\n-,,,ms\n1,ls,a,5\n1,,,5\n", "t.csv")
+    assert pairs(trajectory) == [("ls", "a"), ("", "")] and load.tally.ignored.total() == 1
 
 
 def test_bad_records_can_be_skipped_and_are_listed(load):

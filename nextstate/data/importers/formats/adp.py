@@ -3,9 +3,17 @@
 from collections import Counter
 from typing import Any
 
-from nextstate.data.importers.episode import NO_TEXT, Call, CallResult, LoggedEpisode, domain_of_tools, match, tool_call
+from nextstate.data.importers.episode import (
+    NO_TEXT,
+    ORPHANED,
+    Call,
+    CallResult,
+    LoggedEpisode,
+    domain_of_tools,
+    tool_call,
+)
 from nextstate.data.importers.format import Context, LogFormat
-from nextstate.data.importers.records import BadRecord, decoded, dig, get, need, objects, text_of, to_json
+from nextstate.data.importers.records import decoded, dig, get, need, objects, text_of, to_json
 
 Item = dict[str, Any]
 _SCREENS = ("web_observation", "image_observation")
@@ -78,7 +86,7 @@ def _convert(record: Any, context: Context) -> list[LoggedEpisode]:
 
     def close_round() -> None:
         nonlocal state
-        for call, result in match(calls, results, episode.dropped):
+        for call, result in episode.paired([*calls, *results]):
             episode.add(call.action, result.text, state)
             state = ""
         if results:
@@ -94,10 +102,12 @@ def _convert(record: Any, context: Context) -> list[LoggedEpisode]:
             calls.append(_call(item, episode.domain, unquote))
         elif kind == "message_action":
             close_round()
+            context.tally.ignore(kind, "items")
             if index == 0:  # some data sets state the goal this way
                 said.append(text_of(item.get("content")))
         elif kind in _SCREENS:
             if not calls:
+                context.tally.ignored["screens that answer no action"] += 1
                 state = _screen(item)
             elif screen := _screen(item):
                 results.append(CallResult(screen))
@@ -107,7 +117,8 @@ def _convert(record: Any, context: Context) -> list[LoggedEpisode]:
                 results.clear()
                 state = ""
         elif kind != "text_observation":
-            raise BadRecord(f"unknown `class_` {kind[:40]!r}")
+            close_round()  # it may have been an action
+            context.tally.drop_unknown(kind, "items")
         elif len(results) < len(calls) or (calls and item.get("source") != "user"):
             # Whatever answers an action is its observation, though some data sets mark it `source: user`.
             results.append(CallResult(need(item, "content", str)))
@@ -115,6 +126,8 @@ def _convert(record: Any, context: Context) -> list[LoggedEpisode]:
             said.append(need(item, "content", str))
         elif not episode.steps:
             state = need(item, "content", str)
+        else:
+            episode.dropped[ORPHANED] += 1
     close_round()
     # Where a few-shot opening comes first, the real goal is a later message.
     episode.task = "\n\n".join(said)
@@ -125,4 +138,4 @@ def _is_adp(record: Any, context: Context) -> bool:
     return dig(decoded(dig(record, "content")), 0, "class_") is not None
 
 
-FORMAT = LogFormat("adp", _convert, is_whole=_is_adp)
+FORMAT = LogFormat("adp", _convert, is_whole=_is_adp, needs=("content",), fields="content class_ kwargs source")

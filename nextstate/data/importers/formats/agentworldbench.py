@@ -5,7 +5,7 @@ from typing import Any
 
 from nextstate.data.importers.episode import LoggedEpisode, Step
 from nextstate.data.importers.format import Context, LogFormat
-from nextstate.data.importers.records import BadRecord, dig, get, need, text_of
+from nextstate.data.importers.records import BadRecord, dig, get, kind_name, need, text_of
 
 
 def _step(prompt: Any, response: Any) -> Step:
@@ -25,6 +25,9 @@ def _step(prompt: Any, response: Any) -> Step:
 
 
 def _pieces(row: Any, context: Context) -> list[tuple[str, LoggedEpisode]]:
+    if isinstance(row, dict) and "prompt" not in row and "response" not in row:
+        context.tally.drop_unknown(kind_name(row), "records")
+        return []
     prompts, responses = need(row, "prompt", list), need(row, "response", list)
     if len(prompts) != len(responses):
         raise BadRecord(f"{len(prompts)} prompts but {len(responses)} responses")
@@ -50,4 +53,11 @@ def _is_row(record: Any, context: Context) -> bool:
     return dig(record, "system_str") is not None and "prompt" in record and "response" in record
 
 
-FORMAT = LogFormat("agentworldbench", _convert, is_piece=_is_row, pieces=_pieces, survives_gaps=True)
+FORMAT = LogFormat(
+    "agentworldbench",
+    _convert,
+    is_piece=_is_row,
+    pieces=_pieces,
+    survives_gaps=True,
+    fields="system_str prompt response",
+)

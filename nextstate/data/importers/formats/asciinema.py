@@ -7,7 +7,8 @@ from typing import Any
 from nextstate.data.actions import timed_keys_action
 from nextstate.data.importers.episode import UNANSWERED, LoggedEpisode
 from nextstate.data.importers.format import Context, LogFormat
-from nextstate.data.importers.records import BadRecord, NotALog, dig, text_of
+from nextstate.data.importers.records import BadRecord, NotALog, dig, kind_name, text_of
+from nextstate.data.importers.tally import Tally
 
 _KEY_NAMES = {"\t": "Tab", "\x7f": "BSpace", "\x1b": "Escape", "\x00": "C-Space", "\x1b[3~": "DC", "\x1b[Z": "BTab"}
 _KEY_NAMES |= {"\x1b[5~": "PPage", "\x1b[6~": "NPage", "\x1b[1~": "Home", "\x1b[4~": "End"}
@@ -84,10 +85,13 @@ def _action(turn: _Turn) -> str:
     )
 
 
-def _split_turns(events: list[Any], relative: bool) -> list[_Turn]:
+def _split_turns(events: list[Any], relative: bool, tally: Tally) -> list[_Turn]:
     """Split events into turns at each Enter. The first turn has no keys, and holds the opening screen."""
     turns, time = [_Turn(entered=True)], 0.0
     for number, event in enumerate(events, 1):
+        if isinstance(event, dict) and "version" not in event:
+            tally.drop_unknown(kind_name(event), "events")
+            continue
         if not isinstance(event, list) or [type(item) for item in event] not in ([float, str, str], [int, str, str]):
             raise BadRecord(f"event {number} is not [time, code, text]")
         moment, code, data = event
@@ -102,14 +106,17 @@ def _split_turns(events: list[Any], relative: bool) -> list[_Turn]:
                 turns.append(_Turn())
             turns[-1].keys.append((time, typed))
             turns[-1].entered = typed.endswith(("\n", "\x04", *_INTERRUPTS))
+        else:
+            tally.ignore(code, "events")
     return turns
 
 
 def _convert(lines: Any, context: Context) -> list[LoggedEpisode]:
-    header, *events = lines
+    start = next((index for index, line in enumerate(lines) if not isinstance(line, dict) or "version" in line), 0)
+    header, events = lines[start], lines[:start] + lines[start + 1 :]
     if not _is_header(header, context):
         raise BadRecord("the first line is not a header with `version` and the terminal's size")
-    opening, *turns = _split_turns(events, relative=header["version"] == 3)
+    opening, *turns = _split_turns(events, header["version"] == 3, context.tally)
     if not turns:
         raise NotALog(
             "this recording has no input events, so it has no actions. "

@@ -17,7 +17,7 @@ from nextstate.data.importers.episode import (
     tool_schemas,
 )
 from nextstate.data.importers.format import Context, LogFormat
-from nextstate.data.importers.records import BadRecord, all_objects, decoded, dig, first, get, need, objects, text_of
+from nextstate.data.importers.records import all_objects, decoded, dig, first, get, need, objects, text_of
 
 _SCREEN_HEADING = re.compile(r"^(?:New Terminal Output|Current Terminal Screen):\n", re.M)
 _CONFIRMATION = "\n\nAre you sure you want to mark the task as complete?"
@@ -42,7 +42,7 @@ def _add_terminus_step(episode: LoggedEpisode, step: dict[str, Any], results: li
     screens = [CallResult(_screen(result.text), id=result.id) for result in results]
     if len(results) > 1:
         ids = [text_of(call.get("tool_call_id")) for call in calls]
-        episode.add_round([Call(_typed([keys]), id=id) for keys, id in zip(commands, ids, strict=True)], screens)
+        episode.add_items([*(Call(_typed([keys]), id=id) for keys, id in zip(commands, ids, strict=True)), *screens])
         return
     if not results:
         if commands:
@@ -74,7 +74,10 @@ def _convert(record: Any, context: Context) -> Iterator[LoggedEpisode]:
     for step in steps:
         source = need(step, "source", str)
         if source not in ("system", "user", "agent"):
-            raise BadRecord(f"a step's `source` must be system, user or agent, not {source[:40]!r}")
+            context.tally.drop_unknown(source, "steps")
+            continue
+        if source != "agent" or not (step.get("tool_calls") or step.get("observation")):
+            context.tally.ignore(source, "steps")
         if source == "user":
             episode.task = episode.task or text_of(step.get("message"))
         if source != "agent":
@@ -82,18 +85,16 @@ def _convert(record: Any, context: Context) -> Iterator[LoggedEpisode]:
         if step.get("is_copied_context"):
             episode.dropped["steps copied from an earlier trajectory"] += 1
             continue
-        results = [
-            tool_result(result["content"], id=result.get("source_call_id"))
-            for result in objects(get(step, "observation", dict), "results")
-            if result.get("content") is not None
-        ]
+        saved = objects(get(step, "observation", dict), "results")
+        results = [tool_result(r["content"], id=r.get("source_call_id")) for r in saved if r.get("content") is not None]
+        if len(saved) > len(results):
+            context.tally.ignored["results without content"] += len(saved) - len(results)
         if is_terminus:
             _add_terminus_step(episode, step, results)
         else:
-            calls = objects(step, "tool_calls")
-            episode.add_round(
-                [tool_call(c.get("function_name"), c.get("arguments"), c.get("tool_call_id")) for c in calls], results
-            )
+            listed = objects(step, "tool_calls")
+            calls = [tool_call(c.get("function_name"), c.get("arguments"), c.get("tool_call_id")) for c in listed]
+            episode.add_items([*calls, *results])
     if is_terminus:
         task, _, state = episode.task.partition("\n\nCurrent terminal state:\n")
         episode.domain, episode.initial_state = "terminal", _screen(state).strip("\n")
@@ -107,4 +108,10 @@ def _is_atif(record: Any, context: Context) -> bool:
     return text_of(dig(record, "schema_version")).startswith("ATIF")
 
 
-FORMAT = LogFormat("atif", _convert, is_whole=_is_atif)
+FORMAT = LogFormat(
+    "atif",
+    _convert,
+    is_whole=_is_atif,
+    needs=("schema_version",),
+    fields="schema_version steps source observation source_call_id",
+)

@@ -4,7 +4,7 @@ from typing import Any
 
 from nextstate.data.importers.episode import LoggedEpisode
 from nextstate.data.importers.format import Context, LogFormat
-from nextstate.data.importers.records import BadRecord, dig, get, need, objects, text_of, to_json
+from nextstate.data.importers.records import BadRecord, dig, get, kind_name, need, objects, text_of, to_json
 
 _FLAGS = ("clickable", "long_clickable", "editable", "scrollable", "checked", "selected", "focused")
 _LABELS = {"text": "text", "content_description": "description", "resource_id": "id"}
@@ -41,6 +41,9 @@ def _action(event: dict[str, Any]) -> str:
 def _pieces(record: Any, context: Context) -> list[tuple[str, Any]]:
     if dig(record, "views") is not None:
         return [("", (need(record, "state_str", str), _hierarchy(record)))]
+    if not _is_droidbot(record, context):
+        context.tally.drop_unknown(kind_name(record), "records")
+        return []
     states = get(record, "start_state", str), get(record, "stop_state", str)
     return [("", (text_of(record.get("tag")), _action(need(record, "event", dict)), *states))]
 
@@ -50,6 +53,8 @@ def _convert(pieces: Any, context: Context) -> list[LoggedEpisode]:
     events = sorted((piece for piece in pieces if len(piece) == 4), key=lambda event: event[0])
     if not screens or not events:
         raise BadRecord("events and states are read together; name the folder that holds `events/` and `states/`")
+    if unused := len(pieces) - len(events) - len(screens.keys() & {name for event in events for name in event[2:]}):
+        context.tally.ignored["screens that no action leads to or from"] += unused
     episode = LoggedEpisode(label=events[0][0], domain="android")
     for _, action, before, after in events:
         if before in screens and after in screens:
@@ -65,4 +70,11 @@ def _is_droidbot(record: Any, context: Context) -> bool:
     )
 
 
-FORMAT = LogFormat("droidbot", _convert, is_piece=_is_droidbot, pieces=_pieces, survives_gaps=True)
+FORMAT = LogFormat(
+    "droidbot",
+    _convert,
+    is_piece=_is_droidbot,
+    pieces=_pieces,
+    survives_gaps=True,
+    fields="start_state stop_state views",
+)

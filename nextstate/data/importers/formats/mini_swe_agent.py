@@ -3,19 +3,12 @@
 import re
 from typing import Any
 
-from nextstate.data.importers.episode import HARNESS, Call, CallResult, LoggedEpisode, tool_call
+from nextstate.data.importers.episode import HARNESS, CallResult, LoggedEpisode, tool_call
 from nextstate.data.importers.format import Context
-from nextstate.data.importers.formats.chat import (
-    Message,
-    call_style,
-    chat_format,
-    content_of,
-    conversation,
-    find_messages,
-    need_messages,
-    read_message,
-)
+from nextstate.data.importers.formats.chat import chat_format, conversation
+from nextstate.data.importers.messages import Found, Message, content_of, read_message
 from nextstate.data.importers.records import dig, text_of
+from nextstate.data.importers.tally import Tally
 
 _FENCES = (("```mswea_bash_command", "\n```"), ("<mswea_bash_command>", "</mswea_bash_command>"), ("```bash", "\n```"))
 _OUTPUT = re.compile(r'\s*(<returncode>|<exception>|\{\s*"returncode"|The last command <command>)')
@@ -29,9 +22,9 @@ def _commands(reply: str) -> list[str]:
 
 
 def _convert(record: Any, context: Context) -> list[LoggedEpisode]:
-    complaints, replied = 0, False
+    complaints, replied, messages = 0, False, context.chat(record).messages or []
 
-    def read_text(message: Message, role: str) -> list[Call | CallResult]:
+    def read_text(message: Message, role: str, tally: Tally) -> Found:
         nonlocal complaints, replied
         text = text_of(content_of(message))
         if role == "assistant":
@@ -42,20 +35,23 @@ def _convert(record: Any, context: Context) -> list[LoggedEpisode]:
         complaints += role == "user" and replied
         return []
 
-    episode = conversation(record, read_message if call_style(need_messages(record)) else read_text)
+    fenced = any(
+        dig(message, "role") == "assistant" and _commands(text_of(content_of(message))) for message in messages
+    )
+    episode = conversation(record, context, read_message if context.chat(record).style or not fenced else read_text)
     episode.domain = "swe"
     if complaints:
         episode.dropped[HARNESS] += complaints
     return [episode]
 
 
-def _is_mini_swe_agent(record: Any) -> bool:
+def _is_mini_swe_agent(record: Any, context: Context) -> bool:
     if text_of(dig(record, "trajectory_format")).startswith("mini-swe-agent"):
         return True
-    messages = find_messages(record) or []
-    return not call_style(messages) and any(
-        dig(message, "role") == "user" and _OUTPUT.match(text_of(content_of(message))) for message in messages
+    messages, style = context.chat(record)
+    return not style and any(
+        dig(message, "role") == "user" and _OUTPUT.match(text_of(content_of(message))) for message in messages or []
     )
 
 
-FORMAT = chat_format("mini-swe-agent", _convert, _is_mini_swe_agent)
+FORMAT = chat_format("mini-swe-agent", _is_mini_swe_agent, _convert, "trajectory_format messages info")

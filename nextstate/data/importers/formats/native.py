@@ -28,4 +28,6 @@ def _convert(record: Any, context: Context) -> list[Trajectory]:
     return [trajectory]
 
 
-FORMAT = LogFormat("trajectory", _convert, is_whole=_is_trajectory)
+FORMAT = LogFormat(
+    "trajectory", _convert, is_whole=_is_trajectory, needs=("turns", "domain"), fields="domain turns action observation"
+)

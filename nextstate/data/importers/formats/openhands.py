@@ -12,7 +12,7 @@ from nextstate.data.importers.episode import (
     tool_schemas,
 )
 from nextstate.data.importers.format import Context, LogFormat
-from nextstate.data.importers.records import all_objects, dig, first, get, need, objects, text_of
+from nextstate.data.importers.records import all_objects, dig, first, get, kind_name, need, objects, text_of
 
 _HARNESS_ACTIONS = ("think", "finish", "reject", "recall", "condensation", "condensation_request", "delegate")
 _BOOKKEEPING = ("message", "system", "change_agent_state", "agent_state_changed", "null")
@@ -53,6 +53,9 @@ def _convert(record: Any, context: Context) -> list[LoggedEpisode]:
     results: list[CallResult] = []
     ignored = set()
     for event in all_objects(_events(record), "the events"):
+        if first(event, "action", "observation") is None:
+            context.tally.drop_unknown(kind_name(event), "events")
+            continue
         kind = need(event, "observation" if event.get("action") is None else "action", str)
         if kind == "message" and event.get("source") == "user":
             episode.task = episode.task or text_of(dig(event, "args", "content"))
@@ -61,14 +64,16 @@ def _convert(record: Any, context: Context) -> list[LoggedEpisode]:
         if event.get("action") is not None:
             if kind in _HARNESS_ACTIONS + _BOOKKEEPING:
                 ignored.add(text_of(event.get("id")))
+                context.tally.ignore(kind, "events")
             else:
                 calls.append(_call(event))
-        elif kind not in _BOOKKEEPING:
-            if event.get("cause") is None or text_of(event["cause"]) in ignored or kind == "user_rejected":
-                episode.dropped[HARNESS] += 1
-            else:
-                results.append(tool_result(need(event, "content", str), id=need(event, "cause", int)))
-    episode.add_round(calls, results)
+        elif kind in _BOOKKEEPING:
+            context.tally.ignore(kind, "events")
+        elif event.get("cause") is None or text_of(event["cause"]) in ignored or kind == "user_rejected":
+            episode.dropped[HARNESS] += 1
+        else:
+            results.append(tool_result(need(event, "content", str), id=need(event, "cause", int)))
+    episode.add_items([*calls, *results])
     return [episode]
 
 
@@ -76,6 +81,8 @@ FORMAT = LogFormat(
     "openhands",
     _convert,
     is_whole=lambda record, context: _is_event(dig(_events(record), 0)),
+    needs=("history", "events", "trajectory"),
     is_piece=lambda record, context: _is_event(record),
     survives_gaps=True,
+    fields="action args observation extras cause source",
 )

@@ -1,194 +1,263 @@
-"""OpenTelemetry GenAI spans, from OTLP JSON and from Tempo's and Jaeger's exports.
+"""OpenTelemetry spans, in the GenAI conventions or those of OpenInference, OpenLLMetry and several frameworks.
 
-An episode is a conversation, or a trace that names none. Turns come from the spans of tool executions. Capturing
-content is optional there, so the message history on model spans is used instead where it holds more turns.
+The spans come from OTLP JSON, Tempo's or Jaeger's exports, or one a line as SDKs and Phoenix write them.
+An episode is a conversation, or a trace that names none.
 """
 
 import re
-from collections import Counter
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
-from nextstate.data.importers.episode import (
-    UNANSWERED,
-    Call,
-    CallResult,
-    LoggedEpisode,
-    tool_call,
-    tool_result,
-    tool_schemas,
-)
+from nextstate.data.importers.episode import tool_call, tool_schemas
 from nextstate.data.importers.format import Context, LogFormat
-from nextstate.data.importers.formats.chat import Message, read_message, walk
-from nextstate.data.importers.records import BadRecord, decoded, dig, first, get, need, objects, text_of
+from nextstate.data.importers.records import (
+    BadRecord,
+    all_objects,
+    decoded,
+    dig,
+    first,
+    get,
+    kind_name,
+    need,
+    objects,
+    text_of,
+)
+from nextstate.data.importers.tally import Tally
+from nextstate.data.importers.traces import Span, convert_spans, instant
 
-# After the convention's own name come those of Google's ADK, Pydantic AI, Vercel's AI SDK and OpenInference.
+Attributes = dict[str, Any]
+
+# After the convention's own name come those of Google's ADK, Pydantic AI, Vercel's AI SDK and the others.
 _NAME = ("gen_ai.tool.name", "ai.toolCall.name", "tool.name")
+_CALL_ID = ("gen_ai.tool.call.id", "ai.toolCall.id", "tool.id", "tool_call.id")
 _ARGUMENTS = (
-    "gen_ai.tool.call.arguments",
-    "gcp.vertex.agent.tool_call_args",
-    "tool_arguments",
-    "ai.toolCall.args",
-    "input.value",
+    *("gen_ai.tool.call.arguments", "gcp.vertex.agent.tool_call_args", "tool_arguments", "ai.toolCall.args"),
+    *("ai.toolCall.input", "gen_ai.tool.arguments", "gen_ai.tool.input", "input.value", "traceloop.entity.input"),
 )
 _RESULT = (
-    "gen_ai.tool.call.result",
-    "gcp.vertex.agent.tool_response",
-    "tool_response",
-    "ai.toolCall.result",
-    "output.value",
+    *("gen_ai.tool.call.result", "gcp.vertex.agent.tool_response", "tool_response", "ai.toolCall.result"),
+    *("ai.toolCall.output", "gen_ai.tool.output", "gen_ai.tool.message", "output.value", "traceloop.entity.output"),
 )
-_PREFIXES = ("gen_ai.", "gcp.vertex.", "ai.toolCall.", "tool", "llm.request.", "input.value", "output.value")
-
-
-class Span(NamedTuple):
-    start: int
-    id: str
-    parent: str
-    episode: str
-    attributes: dict[str, Any]
+_SENT = ("gen_ai.input.messages", "ai.prompt.messages", "pydantic_ai.all_messages", "all_messages_events")
+_CONVERSATION = ("gen_ai.conversation.id", "session.id")
+_MODEL_OPERATIONS = ("chat", "text_completion", "generate_content")
+_PREFIXES = (
+    *("gen_ai.", "gcp.vertex.", "ai.", "tool", "llm.", "input.value", "output.value", "openinference."),
+    *("traceloop.", "pydantic_ai.", "all_messages_events", "session.id"),
+)
+_TRACE_ID = ("traceId", "traceID", "trace_id", "context.trace_id")
+_SPAN_ID = ("spanId", "spanID", "span_id", "context.span_id")
+_PARENT_ID = ("parentSpanId", "parent_span_id", "parent_id", "parentId")
+_START = ("startTimeUnixNano", "start_time_unix_nano", "startTime", "start_time", "timestamp")
+_END = ("endTimeUnixNano", "end_time_unix_nano", "endTime", "end_time")
 
 
 def _any_value(value: dict[str, Any]) -> Any:
-    if "arrayValue" in value:
-        return [_any_value(item) for item in objects(get(value, "arrayValue", dict), "values")]
-    if "kvlistValue" in value:
-        return _key_values(objects(get(value, "kvlistValue", dict), "values"))
-    number = text_of(value.get("intValue"))  # OTLP writes 64-bit integers as strings
+    if "stringValue" in value:
+        return value["stringValue"]
+    if (array := first(value, "arrayValue", "array_value")) is not None:
+        return [_any_value(item) for item in objects(array, "values")]
+    if (pairs := first(value, "kvlistValue", "kvlist_value")) is not None:
+        return _key_values(objects(pairs, "values"))
+    number = text_of(first(value, "intValue", "int_value"))  # OTLP writes 64-bit integers as strings
     return int(number) if re.fullmatch(r"-?\d{1,20}", number) else next(iter(value.values()), None)
 
 
-def _key_values(pairs: list[dict[str, Any]]) -> dict[str, Any]:
-    return {need(pair, "key", str): _any_value(get(pair, "value", dict)) for pair in pairs}
+def _key_values(pairs: list[dict[str, Any]]) -> Attributes:
+    return {
+        need(pair, "key", str): _any_value(value) if type(value := pair.get("value")) is dict else value
+        for pair in pairs
+    }
 
 
-def _otlp_resources(record: Any) -> str | None:
-    return next((key for key in ("resourceSpans", "batches") if isinstance(dig(record, key), list)), None)
+def _flattened(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """Phoenix nests OpenInference's attributes, and these are their dotted names again."""
+    is_nested = key in ("input", "output", "tool", "session") or key.partition(".")[0] in ("llm", "openinference")
+    if is_nested and isinstance(value, dict | list) and not key.endswith(("json_schema", "arguments", ".content")):
+        for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _flattened(f"{key}.{name}", inner)
+    elif value is not None:
+        yield key, value
 
 
-def _is_export(record: Any, context: Context) -> bool:
-    jaeger = dig(record, "data", 0) or record
-    return bool(_otlp_resources(_unwrapped(record)) or (dig(jaeger, "traceID") and dig(jaeger, "spans") is not None))
+def _own_attributes(holder: dict[str, Any]) -> Attributes:
+    name = "attributes" if holder.get("attributes") else "span_attributes" if "span_attributes" in holder else "tags"
+    given = decoded(holder.get(name))
+    if type(given) is list:
+        return _key_values(all_objects(given, f"`{name}`"))
+    columns = {key.removeprefix("attributes."): value for key, value in holder.items() if key.startswith("attributes.")}
+    attributes = (get(holder, name, dict) if given else {}) | columns
+    return dict(pair for key, value in attributes.items() for pair in _flattened(key, value))
 
 
-def _unwrapped(record: Any) -> Any:
-    """Remove the wrapper around OTLP: `trace` in Tempo's API v2, `result` in Jaeger's API v3."""
-    return first(record, "trace", "result") or record
+def _attributes(span: dict[str, Any]) -> Attributes:
+    """A span's attributes, with the content that some instrumentations put in its events."""
+    attributes = _own_attributes(span)
+    for event in objects(span, "events") if span.get("events") else ():
+        details = _own_attributes(event)
+        attributes = {key: value for key, value in details.items() if key.startswith("gen_ai.")} | attributes
+        if attributes.get("gen_ai.operation.name") == "execute_tool":  # Strands
+            if event.get("name") == "gen_ai.tool.message":
+                attributes.setdefault("gen_ai.tool.call.arguments", details.get("content"))
+            elif event.get("name") == "gen_ai.choice":
+                blocks = decoded(details.get("message"))
+                text = dig(blocks, 0, "text") if isinstance(blocks, list) and len(blocks) == 1 else None
+                attributes.setdefault("gen_ai.tool.call.result", blocks if text is None else text)
+    return attributes
 
 
-def _spans(record: Any) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
-    if key := _otlp_resources(otlp := _unwrapped(record)):
-        for resource in objects(otlp, key):
-            for scope in objects(resource, "scopeSpans") + objects(resource, "instrumentationLibrarySpans"):
-                for span in objects(scope, "spans"):
-                    yield span, _key_values(objects(span, "attributes"))
-    else:
-        for trace in objects(record, "data") or [record]:
-            need(trace, "spans", list)
-            for span in objects(trace, "spans"):
-                yield span, {need(tag, "key", str): tag.get("value") for tag in objects(span, "tags")}
-
-
-def _pieces(record: Any, context: Context) -> Iterator[tuple[str, Span]]:
-    for span, attributes in _spans(record):
-        if not (attributes := {key: value for key, value in attributes.items() if key.startswith(_PREFIXES)}):
-            continue
-        trace = text_of(first(span, "traceId", "traceID"))
-        start = text_of(first(span, "startTimeUnixNano", "startTime"))
-        if not trace or not re.fullmatch(r"\d{1,20}", start):
-            raise BadRecord("a span has no trace id or no start time")
-        if conversation := text_of(attributes.get("gen_ai.conversation.id")):
-            context.spool.link(trace, conversation)
-        parent = text_of(span.get("parentSpanId") or dig(span, "references", 0, "spanID"))
-        yield (
-            trace,
-            Span(int(start), text_of(first(span, "spanId", "spanID")), parent, conversation or trace, attributes),
-        )
-
-
-def _numbered(attributes: dict[str, Any], prefix: str) -> list[dict[str, Any]]:
-    """The list that attributes such as `prefix.0.name` spell out."""
-    items: dict[int, dict[str, Any]] = {}
-    for key, value in attributes.items():
-        if key.startswith(prefix) and (found := re.fullmatch(r"\.(\d{1,9})\.(.+)", key[len(prefix) :])):
-            items.setdefault(int(found[1]), {})[found[2]] = value
-    return [items[index] for index in sorted(items)]
-
-
-def _read_parts(message: Message, role: str) -> Iterator[Call | CallResult]:
-    if "parts" not in message:
-        yield from read_message(message, role)
-    for part in objects(message, "parts"):
-        if part.get("type") == "tool_call":
-            yield tool_call(part.get("name"), part.get("arguments"), part.get("id"))
-        elif part.get("type") == "tool_call_response":
-            yield tool_result(first(part, "response", "result"), id=part.get("id"))
-
-
-def _history(attributes: dict[str, Any]) -> LoggedEpisode:
-    """The turns in the messages that one model call was given."""
-    history = LoggedEpisode()
-    try:
-        messages = objects(attributes, "gen_ai.input.messages")
-    except BadRecord:  # exporters cut long attributes short
-        history.dropped["message histories that were cut short"] += 1
-        return history
-    for message in messages:
-        texts = [part.get("content") for part in objects(message, "parts") if part.get("type") == "text"]
-        message.setdefault("content", "\n".join(map(text_of, texts)))
-    flat = [{**m, "tool_calls": _numbered(m, "tool_calls")} for m in _numbered(attributes, "gen_ai.prompt")]
-    walk(history, messages or flat, lambda message, role: list(_read_parts(message, role)))
-    return history
-
-
-def _declared_tools(attributes: dict[str, Any]) -> list[dict[str, Any]]:
-    return tool_schemas(
-        attributes.get("gen_ai.tool.definitions")
-        or _numbered(attributes, "llm.request.functions")
-        or dig(decoded(attributes.get("gcp.vertex.agent.llm_request")), "config", "tools")
+def _resources(record: Any) -> list[dict[str, Any]] | None:
+    otlp = first(record, "trace", "result") or record  # the wrappers of Tempo's API v2 and Jaeger's API v3
+    return (
+        all_objects(found, "the resources")
+        if isinstance(found := first(otlp, "resourceSpans", "resource_spans", "batches"), list)
+        else None
     )
 
 
-def _executions(spans: list[Span]) -> list[Span]:
-    """Select one span a call. A client and its server may both record it, and ADK adds one for parallel calls."""
-    names = {span.id: first(span.attributes, *_NAME) for span in spans if span.id}
-    return [
-        span
-        for span in spans
-        if (name := first(span.attributes, *_NAME)) not in (None, "(merged tools)", "(merged)")
-        and names.get(span.parent) != name
-    ]
+def _id(span: Any, keys: tuple[str, ...]) -> str:
+    return text_of(first(span, *keys) or first(dig(span, "context"), *keys))
 
 
-def _convert(pieces: Any, context: Context) -> list[LoggedEpisode]:
-    spans = sorted({span.id or index: span for index, span in enumerate(pieces)}.values(), key=lambda span: span.start)
-    episode, told = LoggedEpisode(label=spans[0].episode), LoggedEpisode()
-    tools: dict[str, dict[str, Any]] = {}
-    seen: Counter[Any] = Counter()
-    for span in spans:
-        tools |= {tool["name"]: tool for tool in _declared_tools(span.attributes)}
-        history = _history(span.attributes)
-        request = decoded(span.attributes.get("gcp.vertex.agent.llm_request"))
-        episode.task = episode.task or history.task or text_of(dig(request, "contents", 0, "parts", 0, "text"))
-        told.dropped |= history.dropped
-        # Each model call repeats the turns before it.
-        repeats: Counter[Any] = Counter()
-        for step, name in zip(history.steps, history.called, strict=True):
-            repeats[step] += 1
-            if repeats[step] > seen[step]:
-                told.steps.append(step)
-                told.called.append(name)
-        seen |= repeats
-    episode.tools = list(tools.values())
-    for span in _executions(spans):
-        arguments, result = first(span.attributes, *_ARGUMENTS), first(span.attributes, *_RESULT)
-        if arguments is None or result is None:
-            episode.dropped[UNANSWERED] += 1
-        else:
-            episode.add_round([tool_call(first(span.attributes, *_NAME), arguments)], [tool_result(result)])
-    if len(told.steps) > len(episode.steps) or not (episode.steps or episode.dropped):
-        episode.steps, episode.called, episode.dropped = told.steps, told.called, told.dropped
-    return [episode]
+def _is_span(value: Any) -> bool:
+    return type(value) is dict and bool(_id(value, _TRACE_ID) and _id(value, _SPAN_ID)) and _has_attributes(value)
 
 
-FORMAT = LogFormat("otel", _convert, is_piece=_is_export, pieces=_pieces, survives_gaps=True)
+def _has_attributes(span: dict[str, Any]) -> bool:
+    return any(key.startswith(("attributes", "span_attributes")) or key == "operationName" for key in span)
+
+
+def _is_export(record: Any, context: Context) -> bool:
+    inner = dig(record, "data", 0) or record
+    return (
+        _resources(record) is not None
+        or (dig(inner, "traceID") is not None and dig(inner, "spans") is not None)
+        or _is_span(dig(inner, "spans", 0) or dig(inner, 0) or inner)
+    )
+
+
+def _spans(record: Any, tally: Tally) -> Iterator[tuple[dict[str, Any], str]]:
+    """Each span of a record, with the name of the library that wrote it if that is known."""
+    if (resources := _resources(record)) is not None:
+        for resource in resources:
+            for key in ("scopeSpans", "scope_spans", "instrumentationLibrarySpans"):
+                for scope in objects(resource, key) if key in resource else ():
+                    yield from ((span, text_of(dig(scope, "scope", "name"))) for span in objects(scope, "spans"))
+    elif type(record) is dict and _id(record, _SPAN_ID):
+        yield record, ""
+        for child in objects(record, "child_spans"):
+            yield from _spans(child, tally)
+    elif isinstance(inner := record if isinstance(record, list) else first(record, "spans", "data"), list):
+        for item in inner:
+            yield from _spans(item, tally)
+    else:
+        tally.drop_unknown(kind_name(record), "records")
+
+
+def _numbered(attributes: Attributes, prefix: str, wrapper: str = "") -> list[Attributes]:
+    """The list that attributes such as `prefix.0.wrapper.name` spell out."""
+    items: dict[int, Attributes] = {}
+    for key, value in attributes.items():
+        if key.startswith(prefix) and (found := re.fullmatch(r"\.(\d{1,9})\.(.+)", key[len(prefix) :])):
+            items.setdefault(int(found[1]), {})[found[2].removeprefix(wrapper).removeprefix("function.")] = value
+    return [items[index] for index in sorted(items)]
+
+
+def _numbered_messages(attributes: Attributes, openinference: str, openllmetry: str) -> list[Attributes]:
+    messages = _numbered(attributes, openinference, "message.") or _numbered(attributes, openllmetry)
+    for message in messages:
+        message["tool_calls"] = _numbered(message, "tool_calls", "tool_call.")
+        if name := message.get("function_call_name") or message.get("function_call.name"):
+            arguments = first(message, "function_call_arguments_json", "function_call.arguments")
+            message["function_call"] = {"name": name, "arguments": arguments}
+        if "content" not in message:
+            parts = _numbered(message, "contents", "message_content.")
+            texts = (text_of(part.get("text", f"[{kind_name(part)}]")) for part in parts)
+            message["content"] = "\n".join(texts)
+    return messages
+
+
+def _declared_tools(attributes: Attributes, adk_request: Any) -> list[dict[str, Any]]:
+    return tool_schemas(
+        first(attributes, "gen_ai.tool.definitions", "ai.prompt.tools")
+        or [tool.get("json_schema") for tool in _numbered(attributes, "llm.tools", "tool.")]
+        or _numbered(attributes, "llm.request.functions")
+        or dig(adk_request, "config", "tools")
+    )
+
+
+def read_attributes(span: Span, attributes: Attributes, name: str, library: str, tally: Tally) -> None:
+    """Fill in a span from its attributes. `name` is the span's own."""
+    tool, operation = text_of(first(attributes, *_NAME)), attributes.get("gen_ai.operation.name")
+    kind = text_of(first(attributes, "openinference.span.kind", "traceloop.span.kind")).lower()
+    arguments, span.call_id = first(attributes, *_ARGUMENTS), text_of(first(attributes, *_CALL_ID))
+    is_tool = span.is_tool or operation == "execute_tool" or kind == "tool" or bool(tool)
+    # ADK adds a span that sums up parallel calls.
+    span.is_tool = is_tool and operation not in _MODEL_OPERATIONS and tool not in ("(merged tools)", "(merged)")
+    if span.is_tool:
+        span.name = (
+            tool or text_of(attributes.get("traceloop.entity.name")) or name.removeprefix("execute_tool").strip()
+        )
+        output = first(attributes, *_RESULT)
+        if "traceloop.entity.input" in attributes and type(given := decoded(arguments)) is dict and "kwargs" in given:
+            arguments, output = first(given, "inputs", "input_str") or given, dig(decoded(output), "output") or output
+        elif "langchain" in library and type(wrapper := decoded(output)) is dict and wrapper.keys() == {"output"}:
+            output = wrapper["output"]
+        elif isinstance(output, str) and "ai.toolCall.name" in attributes and output.startswith('"'):
+            output = dig(decoded(f"[{output}]"), 0) or output  # the AI SDK writes even text as JSON
+        span.arguments, span.result_is_exact = arguments, first(attributes, *_RESULT[:3]) is not None
+        span.read_result(output)
+        return
+    sent = first(attributes, *_SENT)
+    if isinstance(sent := decoded(sent), str):
+        tally.dropped["message histories that were cut short"] += 1
+        sent = None
+    request = decoded(attributes.get("gcp.vertex.agent.llm_request"))
+    span.tools = _declared_tools(attributes, request)
+    span.read_messages(
+        sent
+        or _numbered_messages(attributes, "llm.input_messages", "gen_ai.prompt")
+        or first(attributes, "input.value", "gen_ai.prompt", "ai.prompt", "traceloop.entity.input"),
+        attributes.get("gen_ai.output.messages")
+        or _numbered_messages(attributes, "llm.output_messages", "gen_ai.completion")
+        or first(attributes, "output.value", "gen_ai.completion", "traceloop.entity.output"),
+        tally,
+    )
+    if tool and operation in _MODEL_OPERATIONS and arguments is not None:  # the call that the model asked for
+        span.returned = span.returned or [tool_call(tool, arguments, span.call_id)]
+    prompts = (
+        dig(request, "contents", 0, "parts", 0, "text"),
+        dig(decoded(attributes.get("ai.prompt")), "prompt"),
+        decoded(attributes.get("gen_ai.prompt") or (attributes.get("input.value") if not span.parent else None)),
+    )
+    span.task = span.task or next((prompt for prompt in prompts if isinstance(prompt, str)), "")
+
+
+def _pieces(record: Any, context: Context) -> Iterator[tuple[str, Span]]:
+    for given, library in _spans(record, context.tally):
+        attributes = _attributes(given)
+        if not any(key.startswith(_PREFIXES) for key in attributes):
+            context.tally.ignored["spans without GenAI attributes"] += 1
+            continue
+        trace, start = _id(given, _TRACE_ID), first(given, *_START)
+        if not trace or not ((moment := instant(start)) or start in (0, "0")):
+            raise BadRecord("a span has no trace id or no start time")
+        if conversation := text_of(first(attributes, *_CONVERSATION)):
+            context.spool.link(trace, conversation)
+        parent = first(given, *_PARENT_ID) or dig(given, "references", 0, "spanID")
+        span = Span(_id(given, _SPAN_ID), text_of(parent), conversation or trace, moment)
+        read_attributes(
+            span, attributes, text_of(first(given, "name", "operationName", "span_name")), library, context.tally
+        )
+        span.end = instant(first(given, *_END)) if span.returned else 0
+        yield trace, span
+
+
+FORMAT = LogFormat(
+    "otel",
+    convert_spans,
+    is_piece=_is_export,
+    pieces=_pieces,
+    survives_gaps=True,
+    fields="resourceSpans spans traceId spanId attributes trace_id span_id",
+)

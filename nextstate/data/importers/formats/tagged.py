@@ -8,16 +8,10 @@ from typing import Any
 
 from nextstate.data.importers.episode import Call, CallResult, LoggedEpisode, tool_call, tool_schemas
 from nextstate.data.importers.format import Context
-from nextstate.data.importers.formats.chat import (
-    Message,
-    call_style,
-    chat_format,
-    content_of,
-    conversation,
-    find_messages,
-    need_messages,
-)
+from nextstate.data.importers.formats.chat import chat_format, conversation
+from nextstate.data.importers.messages import Found, Message, content_of
 from nextstate.data.importers.records import BadRecord, check_depth, decoded, dig, first, text_of
+from nextstate.data.importers.tally import Tally
 
 _TAG = re.compile(r"</?think>|<tool_call>|<tool_response>")
 _BETWEEN_RESPONSES = re.compile(r"</tool_response>\s*<tool_response>")
@@ -105,21 +99,24 @@ def _split_transcript(text: str) -> list[Message]:
 
 
 def _convert(record: Any, context: Context) -> list[LoggedEpisode]:
-    if find_messages(record) is None and isinstance(dig(record, "text"), str):
+    if context.chat(record).messages is None and isinstance(dig(record, "text"), str):
         record = {**record, "messages": _split_transcript(record["text"])}
-    messages = need_messages(record)
+    messages = context.chat(record).messages or []
     answered_apart = any(text_of(content_of(m)).lstrip().startswith("<tool_response>") for m in messages)
 
-    def read(message: Message, role: str) -> list[Call | CallResult]:
+    def read(message: Message, role: str, tally: Tally) -> Found:
         text = text_of(content_of(message))
         if role != "assistant":
             return list(_responses(text, role))
         found = _scan(text)
         if answered_apart:  # then a response in the assistant's own text is one that the model made up
-            return found[: next((at for at, item in enumerate(found) if isinstance(item, CallResult)), len(found))]
+            real = next((at for at, item in enumerate(found) if isinstance(item, CallResult)), len(found))
+            if real < len(found):
+                tally.dropped["calls and responses that the model made up"] += len(found) - real
+            return found[:real]
         return found
 
-    episode = conversation(record, read)
+    episode = conversation(record, context, read)
     # The prompt is what the agent saw, and a `functions` field beside it can disagree.
     episode.tools = _declared_tools("\n".join(text_of(content_of(m)) for m in messages[:2])) or episode.tools
     if "</tools>" in episode.task:
@@ -127,14 +124,15 @@ def _convert(record: Any, context: Context) -> list[LoggedEpisode]:
     return [episode]
 
 
-def _is_tagged(record: Any) -> bool:
-    if (messages := find_messages(record)) is None:
+def _is_tagged(record: Any, context: Context) -> bool:
+    messages, style = context.chat(record)
+    if messages is None:
         return isinstance(text := dig(record, "text"), str) and "<tool_call>" in text
-    return not call_style(messages) and any(
+    return not style and any(
         first(message, "role", "from") in ("assistant", "gpt", "model")
         and "<tool_call>" in text_of(content_of(message))
         for message in messages
     )
 
 
-FORMAT = chat_format("tagged-tool-calls", _convert, _is_tagged)
+FORMAT = chat_format("tagged-tool-calls", _is_tagged, _convert)
