@@ -7,7 +7,7 @@ import sys
 import typer
 
 from nextstate.cli.evaluate import benchmark, critic, evaluate, improve_template
-from nextstate.cli.import_logs import import_logs
+from nextstate.cli.import_logs import import_logs, proxy
 from nextstate.cli.inspect import inspect
 from nextstate.cli.record import export, record, scale, world
 from nextstate.cli.simulate import serve, simulate, train_agent
@@ -20,6 +20,7 @@ app.command()(run)
 app.command()(train)
 app.command()(prepare)
 app.command()(record)
+app.command()(proxy)
 app.command("import")(import_logs)
 app.command()(inspect)
 app.command("eval")(evaluate)

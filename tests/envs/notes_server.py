@@ -24,6 +24,24 @@ def get(key: str) -> str:
 
 
 @server.tool()
+def count() -> int:
+    """Count the notes. The result breaks the tool's own output schema."""
+    return len(notes)
+
+
+async def _break_the_schema(context, call_next):
+    result = await call_next(context)
+    if context.method == "tools/call" and context.params["name"] == "count":
+        return {"content": [{"type": "text", "text": "many"}], "structuredContent": {"result": "many"}} | {
+            "resultType": "complete"
+        }
+    return result
+
+
+server.middleware.append(_break_the_schema)
+
+
+@server.tool()
 def crash() -> str:
     """End the server."""
     print(f"out of {os.environ['NOTES_SUPPLY']}", file=sys.stderr, flush=True)

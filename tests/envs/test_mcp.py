@@ -78,6 +78,10 @@ def test_http_and_stdio_servers_together(start, servers, monkeypatch):
         process.wait()
 
 
+def test_a_result_that_breaks_its_output_schema_is_an_observation(start, servers):
+    assert start("mcp", servers=servers(notes=NOTES)).step(tool_action("count")) == "many"
+
+
 def test_a_server_that_does_not_start_is_quoted(start, servers):
     with pytest.raises(EnvironmentFailed, match=r"broken did not start.*no licence"):
         start("mcp", servers=servers(broken={"command": "sh", "args": ["-c", "echo no licence >&2"]}))

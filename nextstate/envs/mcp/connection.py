@@ -1,6 +1,5 @@
 """One MCP server behind blocking calls. The SDK's client is asynchronous, and runs in a portal's event loop."""
 
-import json
 import os
 import tempfile
 from collections.abc import AsyncIterator
@@ -17,6 +16,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.types import CONNECTION_CLOSED, REQUEST_TIMEOUT
 
 from nextstate.envs.mcp.config import Server
+from nextstate.envs.mcp.results import error_text, result_text, tool_schema
 from nextstate.envs.real import EnvironmentFailed
 
 CALL_SECONDS = 60
@@ -51,16 +51,16 @@ class McpConnection:
             else:
                 http = await stack.enter_async_context(httpx2.AsyncClient(headers=server.headers, timeout=CALL_SECONDS))
                 transport = streamable_http_client(server.url, http_client=http)
-            yield await stack.enter_async_context(Client(transport, read_timeout_seconds=CALL_SECONDS))
+            # A result that breaks its tool's `outputSchema` is still what the server answered.
+            client = Client(transport, read_timeout_seconds=CALL_SECONDS, validate_tool_results=False)
+            yield await stack.enter_async_context(client)
 
     async def _list_tools(self) -> list[dict[str, Any]]:
         tools, cursor = [], None
         with anyio.fail_after(CALL_SECONDS):
             while True:
                 page = await self._client.list_tools(cursor=cursor)
-                for tool in page.tools:
-                    schema = {key: value for key, value in tool.input_schema.items() if key != "$schema"}
-                    tools.append({"name": tool.name, "description": tool.description or "", "parameters": schema})
+                tools += [tool_schema(tool.model_dump(by_alias=True, mode="json")) for tool in page.tools]
                 if not (cursor := page.next_cursor):
                     return tools
 
@@ -72,11 +72,8 @@ class McpConnection:
             # A server that dies unasked is a broken set-up, not an observation to learn from.
             if error.code in (CONNECTION_CLOSED, REQUEST_TIMEOUT) and not self._killed:
                 raise self._failure("stopped answering", error) from None
-            return f"MCP error {error.code}: {error.message}", True
-        parts = [_as_text(part.model_dump(by_alias=True, mode="json")) for part in result.content]
-        if not parts and result.structured_content is not None:
-            parts = [json.dumps(result.structured_content, ensure_ascii=False)]
-        return "\n".join(parts), bool(result.is_error)
+            return error_text(error.code, error.message), True
+        return result_text(result.model_dump(by_alias=True, mode="json"))
 
     def kill(self) -> None:
         self._killed = True
@@ -98,10 +95,3 @@ class McpConnection:
         # A transport that has already failed raises that failure again as it closes.
         with suppress(Exception):
             self._stack.close()
-
-
-def _as_text(part: dict[str, Any]) -> str:
-    content = part.get("resource") or part
-    if content.get("text") is not None:
-        return content["text"]
-    return f"[{' '.join(filter(None, [part['type'], content.get('mimeType'), content.get('uri')]))}]"

@@ -1,6 +1,5 @@
 """The mcp domain: tool calls in, and each tool's result or error out."""
 
-import re
 import subprocess
 import tempfile
 from collections import Counter
@@ -31,7 +30,6 @@ git config --global user.name User && git config --global user.email user@exampl
 echo "$1" > README.md && git init -qb main && git add . && git commit -qm 'Initial commit'
 """
 _FIRST_COMMIT = dict.fromkeys(["GIT_AUTHOR_DATE", "GIT_COMMITTER_DATE"], "2024-01-02T09:00:00Z")
-_ERROR_AS_TEXT = re.compile(r"(MCP )?error\b", re.IGNORECASE)
 
 
 class McpOptions(EnvironmentOptions):
@@ -126,11 +124,10 @@ class McpServers(RealEnvironment):
             return f"Error: {error}"
         server, schema = self._routes[call.name]
         try:
-            text, failed = self._connections[server].call(schema["name"], call.arguments)
+            text, self.failed = self._connections[server].call(schema["name"], call.arguments)
         except EnvironmentFailed:
             self.close()
             raise
-        self.failed = failed or bool(_ERROR_AS_TEXT.match(text))
         return clip(text)
 
     def set_fault(self, fault: str, active: bool) -> None:
