@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from nextstate.envs.registry import make_environment
     from nextstate.model.loading import load_model
     from nextstate.simulator.critic import ActionRefused, Critic
-    from nextstate.simulator.episode import Episode
+    from nextstate.simulator.episode import Episode, Unsure
     from nextstate.simulator.simulator import Simulator
     from nextstate.synthesis.worlds.world import World
 
@@ -23,6 +23,7 @@ __all__ = [
     "Simulator",
     "Task",
     "TaskEnv",
+    "Unsure",
     "World",
     "load_model",
     "make_environment",
@@ -38,6 +39,7 @@ _HOMES = {
     "Simulator": "nextstate.simulator.simulator",
     "Task": "nextstate.agents.tasks",
     "TaskEnv": "nextstate.agents.task_env",
+    "Unsure": "nextstate.simulator.episode",
     "World": "nextstate.synthesis.worlds.world",
     "load_model": "nextstate.model.loading",
     "make_environment": "nextstate.envs.registry",

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from nextstate.cli.options import Data, Model, ModelName, ModelTemplate, parse_options
+from nextstate.cli.options import Data, LogNames, Model, ModelName, ModelTemplate, NoLogs, chosen_logs, parse_options
 from nextstate.errors import UserError
 from nextstate.progress import notice
 
@@ -159,6 +159,8 @@ def critic(
     ] = False,
     model_name: ModelName = None,
     template: ModelTemplate = None,
+    logs: LogNames = None,
+    no_logs: NoLogs = False,
 ) -> None:
     """Compare what an environment did with what the model expected, and flag the outliers."""
     from nextstate.evaluation.reviewing import ReviewOptions, review_steps
@@ -167,4 +169,6 @@ def critic(
     options = ReviewOptions(
         data, out, threshold, normal, false_alarms, live, parse_options(assignments), guard, allow_changes
     )
-    review_steps(partial(Simulator, model, model_name=model_name, template=template), options)
+    review_steps(
+        partial(Simulator, model, model_name=model_name, template=template, logs=chosen_logs(logs, no_logs)), options
+    )

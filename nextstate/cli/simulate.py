@@ -6,7 +6,18 @@ from typing import Annotated, Any
 import typer
 
 from nextstate.agents.settings import FRESH, parse_settings
-from nextstate.cli.options import Controls, Model, ModelName, ModelTemplate
+from nextstate.cli.options import (
+    Controls,
+    Handlers,
+    LogNames,
+    LogTokens,
+    MinConfidence,
+    Model,
+    ModelName,
+    ModelTemplate,
+    NoLogs,
+    chosen_logs,
+)
 from nextstate.serving.listener import Limits
 
 
@@ -21,11 +32,24 @@ def simulate(
     reasoning: Annotated[bool, typer.Option("--reasoning", help="Show the model's reasoning too.")] = False,
     model_name: ModelName = None,
     template: ModelTemplate = None,
+    logs: LogNames = None,
+    no_logs: NoLogs = False,
+    handlers: Handlers = None,
+    log_tokens: LogTokens = None,
+    min_confidence: MinConfidence = 0,
 ) -> None:
     """Type actions and see what the model predicts. Nothing that you type is executed."""
     from nextstate.simulator.simulator import Simulator, type_at
 
-    with Simulator(model, model_name=model_name, template=template) as simulator:
+    with Simulator(
+        model,
+        model_name=model_name,
+        template=template,
+        logs=chosen_logs(logs, no_logs),
+        handlers=handlers,
+        log_tokens=log_tokens,
+        min_confidence=min_confidence,
+    ) as simulator:
         episode = simulator.episode(
             domain, initial_state=initial_state, instruction=instruction, controls=controls or ()
         )
@@ -61,14 +85,21 @@ def serve(
     cache_mb: Annotated[int, _option(_LIMITS, "For the states of earlier prompts.", min=0)] = Limits.cache_bytes >> 20,
     max_new_tokens: Annotated[int | None, _option(_LIMITS, "For an answer. Default: up to 4,096.", min=1)] = None,
     context: Annotated[int | None, _option(_LIMITS, "In tokens. Default: the model's own.", min=8)] = None,
+    logs: LogNames = None,
+    no_logs: NoLogs = False,
+    handlers: Handlers = None,
+    log_tokens: LogTokens = None,
+    min_confidence: MinConfidence = 0,
 ) -> None:
-    """Serve a model: OpenAI's chat route, episodes, a page to try it, and with --tools an MCP server."""
+    """Serve a model, logs or both: episodes, a page to try them, an MCP server and OpenAI's chat route."""
     from nextstate.serving import launch
 
     given = {"domain": domain, "initial_state": initial_state, "controls": controls, "temperature": temperature}
     given |= {"instruction": instruction, "hidden_state": hidden_state, "seed": seed}
+    given |= {"min_confidence": min_confidence}
+    opening = launch.ServedModel(model, model_name, template, chosen_logs(logs, no_logs), handlers, log_tokens)
     limits = Limits(max_episodes, idle_seconds, max_request_mb << 20, cache_mb << 20, max_new_tokens, context)
-    launch.serve(model, model_name, template, given, tools, examples, None if stdio else (host, port), limits)
+    launch.serve(opening, given, tools, examples, None if stdio else (host, port), limits)
 
 
 def train_agent(

@@ -1,6 +1,8 @@
 """A trajectory as chat messages: a system prompt, then actions as the user and observations as the assistant."""
 
 import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from nextstate.data import system_prompt
 from nextstate.data.actions import canonical
@@ -9,6 +11,19 @@ from nextstate.data.system_prompt import Template
 from nextstate.data.trajectory import Trajectory, Turn
 
 Message = dict[str, str]
+LOGGED = "\n<|logged|>"
+"""Opens the logged turns that follow an action. Like every `<|...|>`, it is escaped in users' text."""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """A turn of the logs that an answer rests on, or that a model is shown."""
+
+    episode: str
+    turn: int
+    """Counted from 0."""
+    action: str
+    observation: str
 
 
 class Messages:
@@ -44,6 +59,26 @@ class Messages:
 
     def assistant(self, turn: Turn) -> str:
         return self.markup.wrap(turn.observation)
+
+    def logged(self, turns: Sequence[Evidence], budget: int, count_tokens: Callable[[str], int]) -> str:
+        """The text that follows an action: the nearest logged turns that fit in `budget` tokens, or nothing.
+
+        If even the nearest is too long, the start of its observation is shown.
+        """
+
+        def text(shown: list[tuple[str, str]]) -> str:
+            return LOGGED + system_prompt.logged_turns(shown, brief=self.template == "compact")
+
+        escape, most = self.markup.escape, 20 * budget  # no tokenizer need read more characters than could fit
+        pairs = [(escape(self._spelled(turn.action)), escape(turn.observation[:most])) for turn in turns]
+        for count in range(len(pairs), 0, -1):
+            if (tokens := count_tokens(whole := text(pairs[:count]))) <= budget:
+                return whole
+        while pairs and (kept := int(len(pairs[0][1]) * 0.9 * budget / tokens)):
+            pairs = [(pairs[0][0], pairs[0][1][:kept])]
+            if (tokens := count_tokens(whole := text(pairs))) <= budget:
+                return whole
+        return ""
 
     def prompt(self, trajectory: Trajectory, turn: int) -> list[Message]:
         """The messages that ask for the observation of `turn`, counted from 0."""

@@ -54,6 +54,13 @@ class Prompting(Settings):
     """False after CPT alone, or SFT without reasoning: such a model has never seen `<think>`."""
     starts: dict[str, Start] = Field(default_factory=dict)
     """By domain, the commonest first."""
+    log_tokens: int = Field(0, ge=0)
+    """The budget of logged turns that followed its actions in training."""
+
+    @property
+    def trained_here(self) -> bool:
+        """False for a model that came with no such file, and is only prompted."""
+        return "version" in self.model_fields_set
 
     @field_validator("template")
     @classmethod
@@ -70,4 +77,4 @@ class Prompting(Settings):
             raise UserError(f"{folder / FILE}: {describe_invalid(error)}; a newer nextstate may read it") from None
 
     def write(self, folder: Path) -> None:
-        write_json(folder / FILE, self.model_dump())
+        write_json(folder / FILE, self.model_dump(exclude=None if self.log_tokens else {"log_tokens"}))

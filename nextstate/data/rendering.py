@@ -6,6 +6,7 @@ piece. A check at start-up holds the pieces to the template's own result.
 """
 
 import re
+from bisect import bisect_left
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Self
 import jinja2
 
 from nextstate.data.markup import END_THINK, THINK, Markup, Prediction
-from nextstate.data.messages import Message, Messages, Template
+from nextstate.data.messages import LOGGED, Message, Messages, Template
 from nextstate.data.trajectory import Trajectory, Turn
 from nextstate.errors import UserError
 from nextstate.progress import notice
@@ -110,9 +111,13 @@ class Renderer:
                 history.answers.append((start, len(history.tokens)))
         return histories
 
-    def prompt(self, history: History, turn: int, reasoning: bool) -> list[int]:
+    def prompt(self, history: History, turn: int, reasoning: bool, logged: str = "") -> list[int]:
         """The tokens that ask for the observation of `turn`. Without `reasoning`, as a CPT model has seen them."""
-        return history.tokens[: history.asked[turn]] + self.cues[reasoning]
+        return history.tokens[: history.asked[turn]] + self.cue(reasoning, logged)
+
+    def cue(self, reasoning: bool, logged: str = "") -> list[int]:
+        """What follows an action in its own prompt but not in history: any `logged` turns, and the reply's opening."""
+        return (self.encode(self._inert(logged)) if logged else []) + self.cues[reasoning]
 
     def chat(self, messages: Sequence[Message], reasoning: bool) -> tuple[list[int], int]:
         """The tokens that ask for the next reply, and how many at their end are the cue that history will not repeat.
@@ -121,6 +126,7 @@ class Renderer:
         Any other goes through the chat template whole.
         """
         cue, texts = self.cues[reasoning], [message["content"] for message in messages]
+        texts[-1], marker, logged = texts[-1].partition(LOGGED)
         roles = ["system", *["user", "assistant"] * (len(messages) // 2)][:-1]
         # Templates trim messages, and take the reasoning out of earlier replies.
         if [message["role"] for message in messages] == roles and all(
@@ -129,6 +135,7 @@ class Renderer:
             tokens = [*self._piece(self._before_system, texts[0], self._before_first, texts[1])]
             for reply, action in zip(texts[2::2], texts[3::2], strict=True):
                 tokens += self.cues[False] + self._piece("", reply, self._end) + self._piece(self._before_next, action)
+            cue = self.cue(reasoning, marker + logged)
             return tokens + cue, len(cue)
         text = self._apply([message | {"content": self._inert(message["content"])} for message in messages])
         if text.endswith(usual := self.decode(self.cues[True])):
@@ -142,6 +149,13 @@ class Renderer:
         opening = "" if self._opens_think else THINK + self._space
         thought = opening + self.markup.escape(reasoning.strip()) + self._space + END_THINK + 2 * self._space
         return self.encode(thought + self.markup.wrap(observation) + self._end)
+
+    def answer_start(self, completion: Sequence[int]) -> int:
+        """The index of the first token after the reasoning, or 0 if there is none."""
+        ends = range(len(completion) + 1)
+        if END_THINK not in self.decode(completion):
+            return 0
+        return bisect_left(ends, True, key=lambda end: END_THINK in self.decode(completion[:end]))
 
     def read(self, completion: Sequence[int], reasoning: bool) -> Prediction:
         """The prediction in sampled tokens. One that was cut off before its stop token has no observation."""

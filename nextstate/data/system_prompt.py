@@ -123,3 +123,8 @@ def _guide(domain: str) -> dict[str, str]:
     known = f"domains/{domain}.jinja" in _environment().list_templates()
     module = _environment().get_template(f"domains/{domain if known else 'generic'}.jinja").module
     return {name: getattr(module, name) for name in ("guide", "usual_actions")}
+
+
+def logged_turns(turns: list[tuple[str, str]], brief: bool) -> str:
+    """Actions with their observations. Unless `brief`, a sentence tells a pretrained model what they are for."""
+    return _environment().get_template("logged.jinja").render(turns=turns, brief=brief).rstrip()

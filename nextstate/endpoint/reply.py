@@ -34,6 +34,8 @@ class Reply(BaseModel, frozen=True):
     """The token limit ended it."""
     prompt_tokens: int = 0
     completion_tokens: int = 0
+    logprobs: list[tuple[str, float]] = []
+    """Each token's text and log-prob, if they were asked for and given."""
 
     @property
     def empty(self) -> bool:
@@ -77,6 +79,9 @@ def parse_reply(body: bytes) -> Reply:
             tool_calls=message.get("tool_calls") or [],
             truncated=choice.get("finish_reason") == "length",
             prompt_tokens=usage.get("prompt_tokens") or 0,
+            logprobs=[
+                (_text(each["token"]), each["logprob"]) for each in (choice.get("logprobs") or {}).get("content") or []
+            ],
             completion_tokens=usage.get("completion_tokens") or 0,
         )
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:

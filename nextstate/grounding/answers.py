@@ -4,8 +4,8 @@ import threading
 from collections import OrderedDict
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
 
+from nextstate.data.messages import Evidence
 from nextstate.data.trajectory import Trajectory
 from nextstate.grounding.building import task_key
 from nextstate.grounding.calls import read_call
@@ -18,19 +18,10 @@ from nextstate.grounding.logs import Logs
 from nextstate.grounding.ranking import features
 from nextstate.grounding.settling import fail
 from nextstate.grounding.suggesting import gather
+from nextstate.inference.world_model import Source
 
-Source = Literal["handler", "recorded", "derived"]
 _KEPT_HISTORIES = 1024
 _MOST_EVIDENCE = 5
-
-
-@dataclass(frozen=True)
-class Evidence:
-    """A logged turn that an answer rests on."""
-
-    episode: str
-    turn: int
-    """Counted from 0."""
 
 
 @dataclass(frozen=True)
@@ -105,7 +96,11 @@ class Grounding:
 def _grounded(question: Question, candidate: Candidate, closeness: float, confidence: float) -> Grounded:
     text = candidate.observation
     same = [turn for turn in candidate.turns if turn.call.key == question.call.key and turn.observation == text]
-    evidence = tuple(dict.fromkeys(Evidence(turn.episode, turn.number) for turn in same or candidate.turns))
+    evidence = tuple(
+        dict.fromkeys(
+            Evidence(turn.episode, turn.number, turn.action, turn.observation) for turn in same or candidate.turns
+        )
+    )
     source: Source = "recorded" if same and not question.stale else "derived"
     confidence = min(confidence, _most_confidence(question, candidate))
     return Grounded(text, source, confidence, evidence[:_MOST_EVIDENCE], candidate.rule, closeness, candidate.settled)

@@ -12,6 +12,7 @@ from nextstate.data.markup import Markup
 from nextstate.data.messages import Message
 from nextstate.data.prompting import Prompting
 from nextstate.endpoint.reply import RequestFailed, Usage
+from nextstate.inference.calibration import Calibration
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class GenerationRequest:
     """Decides the sample, whatever else is in the batch."""
     stop: Sequence[str] = ()
     """Strings that end the content of a streamed reply."""
+    stop_loops: bool = False
+    """End a reply that only repeats itself, as if it were cut off. Servers cannot do this."""
     tokens: Sequence[int] = ()
     """A prompt of token ids, in place of `messages`. The completion then has tokens, and no text."""
 
@@ -41,7 +44,7 @@ class Generation:
     tokens: list[int] = field(default_factory=list)
     """With the stop token. Chat servers give none."""
     logprobs: list[float] | None = None
-    """Of the tokens, from a rollout server."""
+    """From a rollout server, of all the tokens. For messages, of those after the reasoning, if the model tells."""
     finish_reason: str = "stop"
     usage: dict[str, Any] | None = None
     """Token counts, under OpenAI's names."""
@@ -78,6 +81,8 @@ class Generator(ABC):
     """Changes when the weights do. Empty if we cannot tell, as with a server."""
     usage: Usage | None = None
     """The requests so far, if a server charges for them."""
+    calibration: Calibration | None = None
+    """Turns its log-probs into a confidence, if it was fitted."""
     _ahead: int | None = None
     """How many requests `generate` submits ahead of their results."""
 
@@ -111,6 +116,10 @@ class Generator(ABC):
         finally:
             for abandoned in running:
                 abandoned.cancel()
+
+    def count_tokens(self, text: str) -> int:
+        """An estimate, where the tokenizer is not known. JSON and code take about 3 characters a token."""
+        return -(-len(text) // 3)
 
     def logprobs(self, messages: Sequence[Message], observation: str, reasoning: str) -> list[float] | None:
         """Of each token of `observation` as the reply to `messages`, after `reasoning`. Servers give None."""

@@ -22,6 +22,7 @@ from nextstate.data.tokenizer import load_tokenizer
 from nextstate.endpoint.reply import ContextFull, RequestRejected
 from nextstate.errors import UserError
 from nextstate.hashing import folder_stamp
+from nextstate.inference.calibration import Calibration
 from nextstate.inference.generator import Generation, GenerationRequest, Generator, OnDelta
 from nextstate.inference.splitter import Splitter
 from nextstate.model.forest import common_prefix
@@ -119,6 +120,9 @@ class LocalGenerator(Generator):
         assert state is not None
         return logprobs_after(self.model, state, tokens).tolist()
 
+    def count_tokens(self, text: str) -> int:
+        return len(self.renderer.encode(text))
+
     def close(self) -> None:
         self._closed = True
         self._thread.shutdown()
@@ -176,7 +180,9 @@ class _Job:
             except UserError as error:
                 raise RequestRejected(str(error)) from None
         limit, cue = asked.max_new_tokens or generator.max_new_tokens, cue if len(prompt) >= keep_from else None
-        self.request = Request(prompt, limit, asked.temperature, asked.top_p, asked.seed, cue=cue)
+        self.request = Request(
+            prompt, limit, asked.temperature, asked.top_p, asked.seed, None, cue, self._as_text, asked.stop_loops
+        )
         self.future: Future[Generation] = Future()
         self._thinking = self._as_text and self._renderer.decode(prompt[-4:]).rstrip().endswith(THINK)
         self._splitter, self._decoder = Splitter(self._thinking, asked.stop), DecodeStream(skip_special_tokens=False)
@@ -204,6 +210,7 @@ class _Job:
             text,
             thinking=self._thinking,
             tokens=tokens,
+            logprobs=completion.logprobs[self._renderer.answer_start(tokens) : len(tokens)] if self._as_text else None,
             finish_reason="stop" if ended or self._splitter.stopped else "length",
             usage=usage | {"prompt_tokens_details": {"cached_tokens": completion.cached}},
             state=completion.snapshot,
@@ -221,7 +228,7 @@ def load_generator(
     generator = LocalGenerator(
         str(source), lambda: load_model(folder), renderer, prompting, max_new_tokens, context, cache_bytes
     )
-    generator.stamp = folder_stamp(folder)
+    generator.stamp, generator.calibration = folder_stamp(folder), Calibration.read(folder)
     generator.canonical_actions = _trained_on_canonical_actions(folder)
     if at_once:
         _ = generator.model

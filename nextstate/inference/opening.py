@@ -20,6 +20,7 @@ def open_generator(
     template: Template | None = None,
     *,
     live: bool = False,
+    scored: bool = False,
     max_new_tokens: int | None = None,
     context: int | None = None,
     cache_bytes: int = CACHE_BYTES,
@@ -29,6 +30,7 @@ def open_generator(
 
     A `live` generator serves episodes: it loads its weights at once, and asks a server again after an outage. Otherwise
     it serves a batch job: it loads them on first use, and stops when a server is down. `connection` goes to `Endpoint`.
+    A local model always gives log-probs, and a server is asked for them if `scored`.
     """
     if not is_url(source):
         if model_name or template:
@@ -45,4 +47,4 @@ def open_generator(
 
     template = resolve(template or "full")
     endpoint = (LiveEndpoint if live else Endpoint)(str(source), model_name, **connection)
-    return ServerGenerator(endpoint, template, max_new_tokens)
+    return ServerGenerator(endpoint, template, max_new_tokens, scored)

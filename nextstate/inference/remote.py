@@ -1,19 +1,26 @@
 """A generator behind an OpenAI-compatible server. The server batches requests and caches prefixes itself."""
 
 from concurrent.futures import Future
+from itertools import accumulate
 from typing import Any
 
+from nextstate.data.markup import END_THINK
 from nextstate.data.prompting import Prompting
 from nextstate.data.system_prompt import Template
 from nextstate.endpoint.client import Endpoint
-from nextstate.endpoint.reply import RequestFailed
+from nextstate.endpoint.reply import ContextFull, RequestFailed, RequestRejected
 from nextstate.endpoint.settings import SEEDS
 from nextstate.inference.generator import Delta, Generation, GenerationRequest, Generator, OnDelta
 from nextstate.inference.splitter import Splitter
+from nextstate.progress import notice
 
 
 class ServerGenerator(Generator):
-    def __init__(self, endpoint: Endpoint, template: Template = "full", max_new_tokens: int | None = None):
+    def __init__(
+        self, endpoint: Endpoint, template: Template = "full", max_new_tokens: int | None = None, scored: bool = False
+    ):
+        """`scored` asks the server for log-probs, from which an answer gets its confidence."""
+        self._scored = scored
         self.endpoint, self.name, self.usage = endpoint, endpoint.model, endpoint.usage
         self.prompting, self._max_new_tokens = Prompting(template=template), max_new_tokens
         self._ahead = 2 * endpoint.concurrency  # keeps every connection busy, without holding every prompt
@@ -33,8 +40,25 @@ class ServerGenerator(Generator):
         self.endpoint.close()
 
     async def _whole(self, request: GenerationRequest, parameters: dict[str, Any]) -> Generation:
-        reply = await self.endpoint.chat(request.messages, **parameters)
-        return Generation(reply.content, reply.reasoning, finish_reason="length" if reply.truncated else "stop")
+        scored = self._scored
+        try:
+            reply = await self.endpoint.chat(request.messages, **parameters, logprobs=scored or None)
+        except RequestRejected as error:
+            if not scored or isinstance(error, ContextFull):
+                raise
+            reply = await self.endpoint.chat(request.messages, **parameters)
+        if self._scored and not reply.logprobs:
+            self._scored = False
+            notice(
+                f"warning: {self.name} gives no log-probs, so its answers have a confidence only where the logs agree"
+            )
+        reasoning_ends = "".join(text for text, _ in reply.logprobs).rfind(END_THINK)
+        starts = accumulate((len(text) for text, _ in reply.logprobs), initial=0)
+        logprobs = [
+            logprob for (_, logprob), start in zip(reply.logprobs, starts, strict=False) if start > reasoning_ends
+        ]
+        reason = "length" if reply.truncated else "stop"
+        return Generation(reply.content, reply.reasoning, logprobs=logprobs, finish_reason=reason)
 
     async def _stream(self, request: GenerationRequest, parameters: dict[str, Any], on_delta: OnDelta) -> Generation:
         splitter, deltas, reason, usage = Splitter(thinking=False), list[Delta](), None, None

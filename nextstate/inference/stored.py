@@ -40,7 +40,10 @@ class Journaled(WorldModel):
         trajectories = {id(query.trajectory): query.trajectory for query in queries}
         contents = {place: digest(trajectory.model_dump_json()) for place, trajectory in trajectories.items()}
         settings = self._stamp, float(temperature), max_new_tokens
-        keys = [digest(settings, contents[id(query.trajectory)], query.turn, query.seed) for query in queries]
+        keys = [
+            digest(settings, contents[id(query.trajectory)], query.turn, query.seed, *map(vars, query.logged))
+            for query in queries
+        ]
         kept = self._read()
         yield from ((index, kept[key]) for index, key in enumerate(keys) if key in kept)
         if not (missing := [index for index, key in enumerate(keys) if key not in kept]):
@@ -76,6 +79,8 @@ class _Entry(Settings):
     context_full: str = ""
     logprobs: list[float] | None = None
     starts: dict[str, Start] = Field(default_factory=dict)
+    log_tokens: int = 0
+    leads: bool = True
 
 
 class CommittedAnswers(WorldModel):
@@ -87,8 +92,10 @@ class CommittedAnswers(WorldModel):
         self._model: WorldModel | None = None
         self._lock = threading.Lock()
         path = self._path("starts")
-        entry = self._read(path) or self._write(path, starts=self._open("the model's description").starts)
-        self.starts = entry.starts
+        if not (entry := self._read(path)):
+            model = self._open("the model's description")
+            entry = self._write(path, starts=model.starts, log_tokens=model.log_tokens, leads=model.leads)
+        self.starts, self.log_tokens, self.leads = entry.starts, entry.log_tokens, entry.leads
 
     def submit(self, query: Query, temperature: float = 0.0, max_new_tokens: int | None = None) -> Future[Answer]:
         action = query.trajectory.turns[query.turn].action
@@ -163,10 +170,15 @@ def _asked(query: Query) -> dict[str, Any]:
     turn = {"action", "observation", "state", "instruction"}
     start = dict.fromkeys(["domain", "action_space", "initial_state", "instruction", "tools"], True)
     shown: Any = start | {"demonstrations": {"__all__": turn}, "turns": {"__all__": turn}}
-    return query.trajectory.model_dump(mode="json", include=shown, exclude_defaults=True)
+    asked = query.trajectory.model_dump(mode="json", include=shown, exclude_defaults=True)
+    return asked | ({"logged": [[turn.action, turn.observation] for turn in query.logged]} if query.logged else {})
 
 
 def journaled(model: PromptedModel, path: Path) -> WorldModel:
     """The model with a journal at `path`. A server needs none, since its client caches the replies."""
     stamp = model.generator.stamp
-    return Journaled(model.name, lambda: model, stamp, path) if stamp else model
+    if not stamp:
+        return model
+    kept = Journaled(model.name, lambda: model, f"{stamp} {model.log_tokens}", path)
+    kept.log_tokens, kept.leads = model.log_tokens, model.leads
+    return kept

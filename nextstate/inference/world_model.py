@@ -5,15 +5,21 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from types import MappingProxyType
+from typing import Literal
 
 from nextstate.data.markup import Prediction
-from nextstate.data.messages import Message, Messages
+from nextstate.data.messages import Evidence, Message, Messages
 from nextstate.data.prompting import Start
 from nextstate.data.system_prompt import Template
-from nextstate.data.trajectory import Trajectory
+from nextstate.data.trajectory import Trajectory, Turn
 from nextstate.endpoint.reply import ContextFull, RequestFailed
+from nextstate.inference.calibration import Calibration, Likelihood
 from nextstate.inference.futures import resolved, then
 from nextstate.inference.generator import Generation, GenerationRequest, Generator
+from nextstate.progress import notice
+
+Source = Literal["handler", "recorded", "derived", "model"]
+DEFAULT_LOG_TOKENS = 2000
 
 
 @dataclass(frozen=True)
@@ -24,6 +30,10 @@ class Query:
     turn: int
     seed: int = 0
     """Decides the sample. The same query gives the same prediction whatever is batched with it."""
+    logged: Sequence[Evidence] = ()
+    """The nearest turns of the logs, for a model's prompt."""
+    forgotten: Sequence[Turn] = ()
+    """The turns before the trajectory's first, which no longer fit a model's context."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +44,12 @@ class Answer(Prediction):
     """The token limit ended it. None if the model does not say."""
     error: str = ""
     """Why the server gave no answer at all."""
+    source: Source = "model"
+    confidence: float | None = None
+    """The probability that the observation is right. None for a server that gives no log-probs."""
+    evidence: tuple[Evidence, ...] = ()
+    """The logged turns that it rests on, or that the model was shown."""
+    likelihood: Likelihood | None = None
     state: object = field(default=None, compare=False, repr=False)
     """From `submit`: while you hold it, the next turn of this trajectory reads only its new tokens."""
 
@@ -47,6 +63,10 @@ class WorldModel:
     name: str
     starts: Mapping[str, Start] = MappingProxyType({})
     """How the training episodes of each domain began, if that is known."""
+    log_tokens = 0
+    """The budget for logged turns in its prompts. 0 if it is shown none."""
+    leads = True
+    """Where neither it nor the logs are sure, its answer is the better guess."""
 
     def submit(self, query: Query, temperature: float = 0.0, max_new_tokens: int | None = None) -> Future[Answer]:
         """Start one prediction, from any thread. This call or the future may raise `ContextFull`."""
@@ -70,34 +90,40 @@ class WorldModel:
 class PromptedModel(WorldModel):
     """Renders a trajectory as chat messages, has a generator complete them, and reads the tagged observation."""
 
-    def __init__(self, generator: Generator, template: Template | None = None):
-        """`template` replaces the system prompt that the model was trained with."""
+    def __init__(self, generator: Generator, template: Template | None = None, log_tokens: int | None = None):
+        """`template` and `log_tokens` replace the system prompt and the budget that the model was trained with."""
         self.generator, self.name, self.starts = generator, generator.name, generator.prompting.starts
         template = template or generator.prompting.template
         self.messages = Messages(template, generator.markup, generator.canonical_actions)
+        self._calibration = generator.calibration or Calibration()
+        self.leads, trained = self._calibration.leads, generator.prompting
+        usual = trained.log_tokens if trained.trained_here else DEFAULT_LOG_TOKENS
+        self.log_tokens = usual if log_tokens is None else log_tokens
+        if trained.trained_here and self.log_tokens > usual:
+            notice(f"warning: {self.name} was trained with {usual:,} tokens of logged turns, and is now shown more")
 
     def submit(self, query: Query, temperature: float = 0.0, max_new_tokens: int | None = None) -> Future[Answer]:
         def read(done: Future[Generation]) -> Answer:
             try:
-                return replace(self.read(done.result()), state=done.result().state)
+                return replace(self._rated(query, done.result()), state=done.result().state)
             except ContextFull:
                 raise
             except RequestFailed as error:
                 return self.read(Generation(error=str(error)))
 
         (prompt,) = self.prompts([query])
-        request = GenerationRequest(prompt, max_new_tokens, temperature, seed=query.seed)
+        request = GenerationRequest(prompt, max_new_tokens, temperature, seed=query.seed, stop_loops=not temperature)
         return then(self.generator.submit(request), read)
 
     def predict(
         self, queries: Sequence[Query], temperature: float = 0.0, max_new_tokens: int | None = None
     ) -> Iterator[tuple[int, Answer]]:
         requests = (
-            GenerationRequest(prompt, max_new_tokens, temperature, seed=query.seed)
+            GenerationRequest(prompt, max_new_tokens, temperature, seed=query.seed, stop_loops=not temperature)
             for query, prompt in zip(queries, self.prompts(queries), strict=True)
         )
         for index, generation in self.generator.generate(requests):
-            yield index, self.read(generation)
+            yield index, self._rated(queries[index], generation)
 
     def logprobs(self, query: Query, reasoning: str) -> list[float] | None:
         (prompt,) = self.prompts([query])
@@ -111,7 +137,11 @@ class PromptedModel(WorldModel):
         for _, group in groupby(queries, key=lambda query: id(query.trajectory)):
             together = list(group)
             whole = self.messages.prompt(together[0].trajectory, max(query.turn for query in together))
-            yield from (whole[: 2 * query.turn + 2] for query in together)
+            for query in together:
+                *history, action = whole[: 2 * query.turn + 2]
+                shown = query.logged if self.log_tokens else ()
+                logged = self.messages.logged(shown, self.log_tokens, self.generator.count_tokens)
+                yield [*history, action | {"content": action["content"] + logged}]
 
     def read(self, generation: Generation) -> Answer:
         """An answer that was cut off has no observation."""
@@ -119,3 +149,14 @@ class PromptedModel(WorldModel):
         observation = None if generation.truncated else found.observation
         reasoning = generation.reasoning or ("" if generation.truncated else found.reasoning)
         return Answer(observation, reasoning, generation.text, generation.truncated, generation.error)
+
+    def _rated(self, query: Query, generation: Generation) -> Answer:
+        answer = self.read(generation)
+        if answer.observation is None or not generation.logprobs:
+            return answer
+        likelihood, action = (
+            Likelihood(sum(generation.logprobs), len(generation.logprobs)),
+            query.trajectory.turns[query.turn].action,
+        )
+        confidence = self._calibration.confidence(action, answer.observation, likelihood)
+        return replace(answer, confidence=confidence, likelihood=likelihood)

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from nextstate.model import drafting
 from nextstate.model.forest import common_prefix
@@ -21,6 +22,7 @@ from nextstate.model.prefix_cache import PrefixCache
 from nextstate.model.state import State, extend
 
 MAX_ROWS, MAX_TOKENS, MAX_PREFILL = 256, 65_536, 16_384
+LOOP_TOKENS = 256
 _PADDED_ROWS, _PADDED_TOKENS = 64, 32_768
 _SHARED_PREFIX = 64  # a prefix that two prompts share is cached by itself if it saves this many tokens
 
@@ -38,6 +40,10 @@ class Request:
     """What came before `prompt`."""
     cue: int | None = None
     """How many of the prompt's last tokens a later prompt will not repeat. Given, the request uses the cache."""
+    scored: bool = False
+    """Keep the log-prob of each drawn token."""
+    stop_loops: bool = False
+    """Give up once the completion only repeats itself, as greedy text can until the token limit."""
 
 
 @dataclass(eq=False)
@@ -46,6 +52,8 @@ class Completion:
     request: Request
     tokens: list[int] = field(default_factory=list)
     """They end with a stop token, unless the limit came first."""
+    logprobs: list[float] = field(default_factory=list)
+    """Of the tokens, at temperature 1, if the request is `scored`."""
     finished: bool = False
     """Set it to give up on the request."""
     snapshot: State | None = None
@@ -69,13 +77,25 @@ class Completion:
         state, prompt = self.request.state, np.asarray(self.request.prompt)
         return drafting.Drafter(np.append(state.tokens, prompt) if state else prompt)
 
-    def take(self, token: int, stop_tokens: Collection[int]) -> bool:
+    def take(self, token: int, logprob: float, stop_tokens: Collection[int]) -> bool:
         """Add a token, unless already finished. Returns whether this one finished it."""
         if self.finished:
             return False
         self.tokens.append(token)
-        self.finished = token in stop_tokens or len(self.tokens) >= self.request.max_new_tokens
+        if self.request.scored:
+            self.logprobs.append(logprob)
+        self.finished = token in stop_tokens or len(self.tokens) >= self.request.max_new_tokens or self._loops()
         return self.finished
+
+    def _loops(self) -> bool:
+        """Whether the last `LOOP_TOKENS` are one stretch repeated four times or more, and no copy of the prompt."""
+        if not self.request.stop_loops or len(self.tokens) < LOOP_TOKENS or len(self.tokens) % 32:
+            return False
+        tail = self.tokens[-LOOP_TOKENS:]
+        if not any(tail[period:] == tail[:-period] for period in range(1, LOOP_TOKENS // 4 + 1)):
+            return False
+        state, prompt = self.request.state, np.asarray(self.request.prompt)
+        return np.array(tail).tobytes() not in np.append(state.tokens if state else prompt[:0], prompt).tobytes()
 
 
 def draw(logits: Tensor, rows: Sequence[Completion]) -> Tensor:
@@ -95,6 +115,13 @@ def draw(logits: Tensor, rows: Sequence[Completion]) -> Tensor:
     cumulative = probabilities.cumsum(-1)
     drawn = torch.searchsorted(cumulative, chance * cumulative[:, -1:]).clamp(max=logits.shape[1] - 1)
     return torch.where(temperature[:, 0] > 0, drawn[:, 0], best)
+
+
+def logprobs_of(logits: Tensor, tokens: Tensor, rows: Sequence[Completion]) -> list[float]:
+    """[N, V], [N] -> the tokens' log-probs. Zeros if no row keeps them, since they cost a pass over the logits."""
+    if not any(row.request.scored for row in rows):
+        return [0.0] * len(tokens)
+    return (-cross_entropy(logits.float(), tokens, reduction="none")).tolist()
 
 
 class Batcher(ABC):
@@ -122,6 +149,12 @@ class Batcher(ABC):
             self.add(request, index)
         while anyone(self.busy):
             yield from self.tick()
+
+    def _draw(self, logits: Tensor, stop_tokens: Collection[int]) -> tuple[Tensor, list[Completion]]:
+        """Give every row its next token. Return the tokens, and the rows that they finished."""
+        drawn = draw(logits, self._rows)
+        each = zip(self._rows, drawn.tolist(), logprobs_of(logits, drawn, self._rows), strict=True)
+        return drawn, [row for row, token, logprob in each if row.take(token, logprob, stop_tokens)]
 
     @abstractmethod
     def tick(self) -> list[Completion]:
@@ -156,8 +189,8 @@ class Sampler(Batcher):
         if admitted := self._admit():
             self._prefill(admitted)
             return []
-        tokens = draw(self._batch.logits, self._rows).tolist() if self._rows else []
-        finished = [row for row, token in zip(self._rows, tokens, strict=True) if row.take(token, self.stop_tokens)]
+        drawn, finished = self._draw(self._batch.logits, self.stop_tokens) if self._rows else (torch.empty(0), [])
+        tokens = drawn.tolist()
         live = [place for place, row in enumerate(self._rows) if not row.finished]
         # Retiring copies the batch, so finished rows ride along until they are an eighth of it.
         if self._rows and 8 * len(live) <= 7 * len(self._rows):
@@ -184,12 +217,15 @@ class Sampler(Batcher):
         """Read each row's token and its draft, and keep what it would have drawn. The next tick draws the miss."""
         read = [[token, *draft] for token, draft in zip(tokens, drafts, strict=True)]
         logits = self._batch.trial(torch.tensor(read, device=self.model.device))
-        draws = draw(logits[:, :-1].flatten(0, 1), self._rows).view(len(read), -1).tolist()
+        draws = draw(flat := logits[:, :-1].flatten(0, 1), self._rows)
+        logprobs = np.reshape(logprobs_of(flat, draws, self._rows), (len(read), -1)).tolist()
         finished, counts = [], []
-        for row, draft, drawn in zip(self._rows, drafts, draws, strict=True):
+        for row, draft, drawn, own in zip(
+            self._rows, drafts, draws.view(len(read), -1).tolist(), logprobs, strict=True
+        ):
             agreed = draft[: common_prefix(np.array(draft), np.array(drawn))]
             counts.append(1 + len(agreed))
-            finished += [row for token in agreed if row.take(token, self.stop_tokens)]
+            finished += [row for pair in zip(agreed, own, strict=False) if row.take(*pair, self.stop_tokens)]
         self._batch.accept(counts)
         return finished
 
@@ -281,11 +317,9 @@ class PaddedSampler(Batcher):
             self._rows = self._admit()
             # With no rows, a pass still keeps step with the other ranks.
             self._passes, self._drawn = self.model.decode([row.request.prompt for row in self._rows] or [[0]]), None  # type: ignore[operator]
-        logits, finished = self._passes.send(self._drawn), []
+        logits, finished = self._passes.send(self._drawn), list[Completion]()
         if self._rows:
-            self._drawn = draw(logits, self._rows)
-            pairs = zip(self._rows, self._drawn.tolist(), strict=True)
-            finished = [row for row, token in pairs if row.take(token, self.stop_tokens)]
+            self._drawn, finished = self._draw(logits, self.stop_tokens)
         if all(row.finished for row in self._rows):
             self._rows, self._passes = [], None
         return finished

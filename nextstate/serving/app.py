@@ -18,6 +18,7 @@ from nextstate.serving.episodes import Episodes
 from nextstate.serving.gate import Gate, refusal_response
 from nextstate.serving.refusal import Refusal
 from nextstate.simulator.control import PRESETS
+from nextstate.simulator.episode import Unsure
 
 _PAGE = {
     "/": ("index.html", "text/html"),
@@ -59,7 +60,7 @@ def create_app(episodes: Episodes, generator: Generator | None = None, *, key: s
             "domains": list(simulator.predictor.starts),
             "controls": list(PRESETS),
             "episodes": len(episodes),
-            "counts": {name: simulator.counts[name] for name in ("predicted", "retried", "failed", "forgot")},
+            "counts": {name: simulator.counts[name] for name in ("predicted", "retried", "failed", "forgot", "unsure")},
         }
 
     return app
@@ -85,6 +86,8 @@ async def _refuse(request: Request, error: Exception) -> Response:
     match error:
         case Refusal():
             refusal = error
+        case Unsure():
+            refusal = Refusal(422, "unsure", str(error))
         case SimulationFailed():
             refusal = Refusal(422, "simulation_failed", str(error))
         case EndpointDown():

@@ -5,14 +5,15 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from nextstate.serving.episodes import EpisodeOptions, Episodes
+from nextstate.data.actions import Action
+from nextstate.serving.episodes import EpisodeOptions, Episodes, provenance
 from nextstate.serving.gate import read_body
 from nextstate.serving.refusal import Refusal
 from nextstate.settings import Settings
 
 
 class _Step(Settings):
-    action: str
+    action: Action
     instruction: str = ""
 
 
@@ -30,8 +31,14 @@ def episode_routes(episodes: Episodes) -> APIRouter:
     def describe(name: str) -> dict[str, Any]:
         """Only what the agent may see."""
         episode = episodes.get(name)
-        start = episode.trajectory.model_dump(include={"domain", "initial_state", "action_space", "tools"})
-        return {"id": name, **start, "seed": episode.seed, "turns": len(episode.turns)}
+        start = episode.trajectory.model_dump(include={"domain", "initial_state", "action_space"})
+        return {
+            "id": name,
+            **start,
+            "tools": episodes.tools_of(episode),
+            "seed": episode.seed,
+            "turns": len(episode.turns),
+        }
 
     @router.post("", status_code=201)
     async def create(request: Request) -> dict[str, Any]:
@@ -49,7 +56,12 @@ def episode_routes(episodes: Episodes) -> APIRouter:
         async with episodes.use(name) as episode:
             await episode.astep(body.action, body.instruction)
             turn = episode.turns[-1].model_dump(include={"observation", "reasoning", "instruction"})
-            return turn | {"turns": len(episode.turns), "forgotten": episode.forgotten}
+            evidence = [vars(each) for each in getattr(episode.turns[-1], "evidence", ())]
+            return (
+                turn
+                | provenance(episode.turns[-1])
+                | {"evidence": evidence, "turns": len(episode.turns), "forgotten": episode.forgotten}
+            )
 
     @router.post("/{name}/fork", status_code=201)
     async def fork(name: str, request: Request) -> dict[str, Any]:

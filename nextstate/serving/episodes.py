@@ -2,9 +2,10 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from pydantic import Field, field_validator
@@ -13,7 +14,7 @@ from nextstate.data.trajectory import Turn
 from nextstate.serving.listener import Limits
 from nextstate.serving.refusal import Refusal
 from nextstate.settings import Settings
-from nextstate.simulator.episode import Episode
+from nextstate.simulator.episode import Episode, PredictedTurn
 from nextstate.simulator.simulator import Simulator
 
 
@@ -30,6 +31,7 @@ class EpisodeOptions(Settings):
     controls: list[str] = Field(default_factory=list, max_length=16)
     temperature: float = Field(0.0, ge=0, le=2)
     seed: int = 0
+    min_confidence: float | None = Field(None, ge=0, le=1)
 
     @field_validator("tools")
     @classmethod
@@ -59,8 +61,11 @@ class _Held:
 class Episodes:
     """For use on one event loop."""
 
-    def __init__(self, simulator: Simulator, defaults: EpisodeOptions, limits: Limits):
-        self.simulator, self.defaults, self.limits = simulator, defaults, limits
+    def __init__(
+        self, simulator: Simulator, defaults: EpisodeOptions, limits: Limits, tools: Sequence[dict[str, Any]] = ()
+    ):
+        """`tools` are offered to clients, even where they are not in the model's prompt."""
+        self.simulator, self.defaults, self.limits, self.tools = simulator, defaults, limits, tools
         self._held: dict[str, _Held] = {}
 
     def __len__(self) -> int:
@@ -71,6 +76,15 @@ class Episodes:
 
     def open(self, options: EpisodeOptions) -> str:
         return self.add(self.simulator.episode(**dict(self.defaults.overlay(options))))
+
+    def tools_of(self, episode: Episode) -> list[dict[str, Any]]:
+        """The server's tools, unless the episode was opened with its own."""
+        own = episode.trajectory.tools
+        return list(self.tools) if self.tools and own == self._usual_tools else own
+
+    @cached_property
+    def _usual_tools(self) -> list[dict[str, Any]]:
+        return self.simulator.episode(**dict(self.defaults)).trajectory.tools
 
     def add(self, episode: Episode) -> str:
         """Returns its id, which cannot be guessed."""
@@ -125,3 +139,8 @@ class Episodes:
     def _expire(self, name: str) -> None:
         if not self._held[name].users:
             self.delete(name)
+
+
+def provenance(turn: Turn) -> dict[str, Any]:
+    """Where a predicted observation came from, and how likely it is to be right."""
+    return {"source": turn.source, "confidence": turn.confidence} if isinstance(turn, PredictedTurn) else {}

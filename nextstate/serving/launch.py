@@ -2,12 +2,18 @@
 
 import asyncio
 from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from socket import socket
 from typing import Any
 
 from pydantic import ValidationError
 
 from nextstate.data import system_prompt
 from nextstate.errors import UserError, describe_invalid, import_extra
+from nextstate.grounding.opening import is_no_model, logs_for
+from nextstate.inference.generator import Generator
 from nextstate.inference.opening import open_generator
 from nextstate.inference.world_model import PromptedModel
 from nextstate.progress import notice
@@ -19,10 +25,20 @@ from nextstate.simulator.control import named_control
 from nextstate.simulator.simulator import Simulator
 
 
+@dataclass(frozen=True)
+class ServedModel:
+    """MODEL, and the flags that go with it."""
+
+    model: str
+    model_name: str | None
+    template: system_prompt.Template | None
+    logs: list[str] | None
+    handlers: Path | None
+    log_tokens: int | None
+
+
 def serve(
-    model: str,
-    model_name: str | None,
-    template: system_prompt.Template | None,
+    served: ServedModel,
     start: dict[str, Any],
     tools: str,
     examples: int,
@@ -31,51 +47,81 @@ def serve(
 ) -> None:
     """Serve until Ctrl-C. `start` has the defaults of new episodes. Without an `address`, speak MCP on stdio."""
     # A model can take minutes to load, so look for mistakes first.
-    if not (address or tools):
-        raise UserError("--stdio serves MCP, so name the tools to offer: --tools SCHEMAS.json, or --tools LOGS")
-    if tools:
+    logs = logs_for(served.model, served.logs)
+    if not (address or tools or logs):
+        raise UserError("--stdio serves MCP, so name the tools to offer: --tools SCHEMAS.json, or --logs LOGS")
+    if tools or not address:
         import_extra("mcp", "mcp")
     if address:
         import_extra("fastapi", "serve")
         import_extra("uvicorn", "serve")
-    defaults = _defaults(start, tools, examples)
+    defaults, toolset = _defaults(start), read_toolset(tools, examples) if tools else None
     with ExitStack() as stack, suppress(KeyboardInterrupt):
         if address:
             key = listener.key_for(address[0])
-            socket = stack.enter_context(listener.listen(*address))
-        sizes: dict[str, Any] = {
-            "max_new_tokens": limits.max_new_tokens,
-            "context": limits.context,
-            "cache_bytes": limits.cache_bytes,
-        }
-        generator = open_generator(model, model_name, template, live=True, concurrency=limits.episodes, **sizes)
-        simulator = stack.enter_context(Simulator(PromptedModel(generator)))
-        if not address:
+            listening = stack.enter_context(listener.listen(*address))
+        generator = _generator(served, limits, scored=bool(logs or defaults.min_confidence))
+        model = PromptedModel(stack.enter_context(generator), log_tokens=served.log_tokens) if generator else None
+        simulator = Simulator(model, logs=logs, handlers=served.handlers)
+        offered = toolset.tools if toolset else simulator.logs.tools if simulator.logs else []
+        if toolset:
+            defaults = toolset.start(trained_here=bool(generator and generator.prompting.trained_here)).overlay(
+                defaults
+            )
+            notice(f"Offering {len(offered):,} tools, with {len(defaults.demonstrations):,} example calls.")
+        first = simulator.episode(**dict(defaults))  # any warning about its prompt shows now
+        if address:
+            _serve_http(Episodes(simulator, defaults, limits, offered), generator, key, listening)
+        elif offered:
             from nextstate.serving.mcp_server import serve_stdio
 
-            asyncio.run(serve_stdio(simulator.episode(**dict(defaults))))
-            return
-        from nextstate.serving.app import create_app, server_for
+            asyncio.run(serve_stdio(first, offered))
+        else:
+            raise UserError("--stdio serves MCP, but these logs hold no tool calls. Leave it out, to serve episodes")
 
-        app = create_app(Episodes(simulator, defaults, limits), generator, key=key, mcp=bool(tools))
-        url, template = listener.url_of(socket), generator.prompting.template
-        notice(f"Serving {generator.name} at {url}{', with an API key' if key else ''}. Ctrl-C stops it.")
-        notice(f"  page      {url}/\n  episodes  {url}/v1/episodes")
-        named = template if template in system_prompt.SHIPPED else "ITS-OWN.jinja"
+
+def _generator(served: ServedModel, limits: Limits, scored: bool) -> Generator | None:
+    if is_no_model(served.model):
+        if served.model_name or served.template:
+            raise UserError("--model-name and --template go with a URL, not with the logs alone")
+        return None
+    return open_generator(
+        served.model,
+        served.model_name,
+        served.template,
+        live=True,
+        scored=scored,
+        max_new_tokens=limits.max_new_tokens,
+        context=limits.context,
+        cache_bytes=limits.cache_bytes,
+        concurrency=limits.episodes,
+    )
+
+
+def _serve_http(episodes: Episodes, generator: Generator | None, key: str, listening: socket) -> None:
+    from nextstate.serving.app import create_app, server_for
+
+    mcp, url, logs = bool(episodes.tools and find_spec("mcp")), listener.url_of(listening), episodes.simulator.logs
+    app = create_app(episodes, generator, key=key, mcp=mcp)
+    name = episodes.simulator.predictor.name
+    notice(f"Serving {name} at {url}{', with an API key' if key else ''}. Ctrl-C stops it.")
+    if logs:
+        notice(f"  logs      {logs.turns:,} turns of {logs.episodes:,} episodes")
+    notice(f"  page      {url}/\n  episodes  {url}/v1/episodes")
+    if generator:
+        named = (
+            generator.prompting.template if generator.prompting.template in system_prompt.SHIPPED else "ITS-OWN.jinja"
+        )
         notice(f"  OpenAI    {url}/v1  (as a MODEL, with --template {named})")
-        if tools:
-            notice(f"  MCP       {url}/mcp")
-        server_for(app).run(sockets=[socket])
+    if episodes.tools:
+        notice(f"  MCP       {url}/mcp" if mcp else "  MCP       needs the extra: pip install '.[mcp]'")
+    server_for(app).run(sockets=[listening])
 
 
-def _defaults(start: dict[str, Any], tools: str, examples: int) -> EpisodeOptions:
+def _defaults(start: dict[str, Any]) -> EpisodeOptions:
     for control in start["controls"] or ():
         named_control(control)
     try:
-        defaults = EpisodeOptions.model_validate({key: value for key, value in start.items() if value is not None})
+        return EpisodeOptions.model_validate({key: value for key, value in start.items() if value is not None})
     except ValidationError as error:
         raise UserError(describe_invalid(error)) from None
-    if tools:
-        defaults = read_toolset(tools, examples).overlay(defaults)
-        notice(f"Offering {len(defaults.tools or ()):,} tools, with {len(defaults.demonstrations):,} example calls.")
-    return defaults

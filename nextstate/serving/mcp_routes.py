@@ -38,7 +38,7 @@ class _Endpoint:
     def __init__(self, episodes: Episodes):
         self._episodes, limits = episodes, episodes.limits
         self.manager = StreamableHTTPSessionManager(
-            mcp_server(self._use_episode),
+            mcp_server(self._use_episode, episodes.tools_of),
             session_idle_timeout=limits.idle_seconds,
             max_request_body_size=limits.request_bytes,
         )

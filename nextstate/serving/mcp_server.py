@@ -13,6 +13,7 @@ from mcp.server.stdio import stdio_server
 from nextstate.data.actions import tool_action
 from nextstate.data.outcomes import is_failure
 from nextstate.errors import UserError
+from nextstate.serving.episodes import provenance
 from nextstate.serving.refusal import Refusal
 from nextstate.simulator.episode import Episode
 
@@ -20,14 +21,14 @@ UseEpisode = Callable[[ServerRequestContext], AbstractAsyncContextManager[Episod
 """Lends the episode that a request belongs to, to one request at a time."""
 
 
-def mcp_server(use_episode: UseEpisode) -> Server:
+def mcp_server(use_episode: UseEpisode, tools_of: Callable[[Episode], list[dict[str, Any]]]) -> Server:
     @asynccontextmanager
     async def using(context: ServerRequestContext) -> AsyncIterator[tuple[Episode, list[dict[str, Any]]]]:
         try:
             async with use_episode(context) as episode:
-                yield episode, episode.trajectory.tools
+                yield episode, tools_of(episode)
         except (UserError, Refusal) as error:
-            # As a result, the simulator's own failure would pass for the tool's.
+            # A protocol error, since in a result the simulator's own failure would pass for the tool's.
             raise MCPError(types.INTERNAL_ERROR, f"nextstate: {error}") from None
 
     async def list_tools(context: ServerRequestContext, _: Any) -> types.ListToolsResult:
@@ -38,14 +39,15 @@ def mcp_server(use_episode: UseEpisode) -> Server:
         async with using(context) as (episode, tools):
             if any(tool["name"] == call.name for tool in tools):
                 text = await episode.astep(tool_action(call.name, **call.arguments or {}))
+                meta = provenance(episode.turns[-1])
             else:
-                text = f"Error: unknown tool {call.name}"
-        return types.CallToolResult(content=[types.TextContent(text=text)], is_error=is_failure(text))
+                text, meta = f"Error: unknown tool {call.name}", {"source": "derived", "confidence": 1.0}
+        return types.CallToolResult(content=[types.TextContent(text=text)], is_error=is_failure(text), _meta=meta)
 
     return Server("nextstate", version=version("nextstate"), on_list_tools=list_tools, on_call_tool=call_tool)
 
 
-async def serve_stdio(episode: Episode) -> None:
+async def serve_stdio(episode: Episode, tools: list[dict[str, Any]]) -> None:
     """Until the client closes standard input."""
     lock = asyncio.Lock()
 
@@ -54,7 +56,7 @@ async def serve_stdio(episode: Episode) -> None:
         async with lock:
             yield episode
 
-    server = mcp_server(use_episode)
+    server = mcp_server(use_episode, lambda _: tools)
     async with stdio_server() as (incoming, outgoing):
         await server.run(incoming, outgoing, server.create_initialization_options())
 

@@ -48,18 +48,40 @@ class _Calls:
         return {"type": "object", "properties": properties, "required": sorted(self.required or ())}
 
 
-def read_toolset(name: str, examples: int = 1) -> EpisodeOptions:
+@dataclass(frozen=True)
+class Toolset:
+    options: EpisodeOptions
+    inferred: list[dict[str, Any]]
+    """The schemas that no log declared, and that were worked out from the calls."""
+
+    @property
+    def tools(self) -> list[dict[str, Any]]:
+        return self.options.tools or []
+
+    def start(self, trained_here: bool) -> EpisodeOptions:
+        """How episodes start. A model that was trained on logs never saw inferred schemas, so its prompt has none."""
+        declared = [tool for tool in self.tools if tool not in self.inferred]
+        return self.options.model_copy(update={"tools": declared}) if trained_here else self.options
+
+
+def read_toolset(name: str, examples: int = 1) -> Toolset:
     """`name` is a file of schemas, or logs of any kind. Logs also give `examples` calls of each tool."""
     found = sources.resolve(name)
     if len(found) == 1 and (schemas := _read_schemas(found[0])):
-        given = {"domain": "mcp", "initial_state": "", "action_space": TOOL_ACTION_SPACE, "tools": schemas}
+        given: dict[str, Any] = {
+            "domain": "mcp",
+            "initial_state": "",
+            "action_space": TOOL_ACTION_SPACE,
+            "tools": schemas,
+        }
     else:
         given = _read_logs(name, found, examples)
     for tool in given["tools"]:  # as the mcp environment records them
         if isinstance(tool, dict) and isinstance(schema := tool.get("parameters"), dict):
             schema.pop("$schema", None)
     try:
-        return EpisodeOptions.model_validate(given)
+        inferred = given.pop("inferred", [])
+        return Toolset(EpisodeOptions.model_validate(given), inferred)
     except ValidationError as error:
         raise UserError(f"{name}: {describe_invalid(error)}") from None
 
@@ -124,6 +146,7 @@ def _read_logs(name: str, found: list[sources.Source], examples: int) -> dict[st
         "initial_state": start.initial_state,
         "action_space": start.action_space,
         "tools": [*declared.values(), *inferred],
+        "inferred": inferred,
         "demonstrations": [turn for calls in called.values() for turn in calls.examples],
     }
 

@@ -9,13 +9,15 @@ A server tells no log-probs of given text, so with one there is divergence alone
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, overload
 
 from nextstate.data.trajectory import Trajectory, Turn
 from nextstate.envs.environment import Environment, Opening
 from nextstate.envs.real import SimulationFailed
 from nextstate.errors import UserError
 from nextstate.scoring import rubric
+from nextstate.simulator.cassette import Cassette
 from nextstate.simulator.episode import Episode
 from nextstate.simulator.simulator import Simulator
 
@@ -84,9 +86,27 @@ class Critic:
         self.threshold = scores[rank - 1]
         return self.threshold
 
-    def watch(self, environment: Environment, guard: Guard | None = None) -> "Lockstep":
-        """`environment`, with the model beside it."""
-        return Lockstep(self, environment, guard)
+    @overload
+    def watch(self, environment: Environment, guard: Guard | None = None) -> "Lockstep": ...
+
+    @overload
+    def watch(self, environment: Environment, guard: Guard | None = None, *, record: str | Path) -> Cassette: ...
+
+    def watch(self, environment: Environment, guard: Guard | None = None, *, record: str | Path = "") -> Environment:
+        """`environment`, with the model beside it.
+
+        With `record`, only unsure steps reach `environment`, and its answers are added to that file and to the logs.
+        """
+
+        def permit(turn: Turn) -> None:
+            if guard and not guard(turn):
+                raise ActionRefused(turn)
+
+        return (
+            Cassette(self.simulator, environment, Path(record), permit)
+            if record
+            else Lockstep(self, environment, guard)
+        )
 
     def _judge(self, episode: Episode, real: Trajectory, number: int, predicted: Turn | SimulationFailed) -> Review:
         """`episode` stands just before turn `number` of `real`."""

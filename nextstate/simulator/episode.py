@@ -8,19 +8,47 @@ from functools import partial
 from random import Random
 from typing import Self
 
-from nextstate.data.actions import Action, canonical, command_action, looks_like_keystrokes
+from pydantic import Field
+
+from nextstate.data.actions import Action, canonical, command_action, looks_like_keystrokes, plain
+from nextstate.data.messages import Evidence
 from nextstate.data.trajectory import Trajectory, Turn
 from nextstate.endpoint.reply import ContextFull
 from nextstate.envs.environment import Environment, Opening
 from nextstate.envs.real import SimulationFailed
 from nextstate.inference.futures import awaited
-from nextstate.inference.world_model import Answer, Query, WorldModel
+from nextstate.inference.world_model import Answer, Query, Source, WorldModel
 from nextstate.progress import notice
 from nextstate.simulator.control import Control
 
 RETRY_TEMPERATURE = 0.7  # a greedy answer would fail in the same way again
 _STATES = 2  # the model's state at this action and at the one before: enough to try another action, or to rewind a step
-_Attempts = Generator[tuple[Query, float], Answer, tuple[Turn, int]]
+_Attempts = Generator[tuple[Query, float], Answer, tuple["PredictedTurn", int]]
+
+
+class PredictedTurn(Turn):
+    """A turn that a simulator gave. It compares and is stored as a plain `Turn`."""
+
+    source: Source = Field("model", exclude=True)
+    confidence: float | None = Field(None, exclude=True)
+    """The probability that the observation is right. None for a model that gives no log-probs."""
+    evidence: tuple[Evidence, ...] = Field((), exclude=True)
+    """The logged turns that the answer rests on, or that the model was shown."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Turn) and self.model_dump() == other.model_dump()
+
+
+class Unsure(SimulationFailed):
+    """The answer's confidence is below `min_confidence`. `predicted` is the turn that was refused."""
+
+    def __init__(self, predicted: PredictedTurn, least: float):
+        found = "unknown" if predicted.confidence is None else f"{predicted.confidence:.2f}"
+        super().__init__(
+            f"the simulator is unsure of {plain(predicted.action)[:200]!r}: its confidence is {found}, and the minimum "
+            f"is {least:g}. Add logs of such actions or a handler, or lower the minimum"
+        )
+        self.predicted = predicted
 
 
 @dataclass(frozen=True)
@@ -34,6 +62,7 @@ class Behaviour:
     controls: Sequence[Control]
     keystroke_seconds: float | None
     """Set where actions are terminal keystrokes."""
+    min_confidence: float = 0.0
 
 
 class Episode(Environment):
@@ -54,7 +83,7 @@ class Episode(Environment):
 
     def step(self, action: Action, instruction: str = "") -> str:
         """Act, and return the predicted observation. `instruction` steers this turn alone."""
-        return self._add(*self._wait(self._attempts(action, instruction)))
+        return self._accept(*self._wait(self._attempts(action, instruction)))
 
     async def astep(self, action: Action, instruction: str = "") -> str:
         """`step` for an event loop. Cancelling it frees the work, and leaves the episode as it was."""
@@ -69,10 +98,10 @@ class Episode(Environment):
                 else:
                     question = attempts.send(answered)
         except StopIteration as done:
-            return self._add(*done.value)
+            return self._accept(*done.value)
 
-    def predict(self, action: Action, instruction: str = "") -> Turn:
-        """The turn that `step` would add, with its `observation` and `reasoning`. The episode does not move."""
+    def predict(self, action: Action, instruction: str = "") -> PredictedTurn:
+        """The turn that `step` would add, with its `source` and `confidence`, however low. Nothing is added."""
         return self._wait(self._attempts(action, instruction))[0]
 
     def observe(self, action: Action, observation: str, instruction: str = "") -> None:
@@ -148,15 +177,17 @@ class Episode(Environment):
                 self._states = [*self._states, answer.state][-_STATES:]  # a new list, as forks share the old one
             if answer.observation is not None:
                 behaviour.counts.update(predicted=1, retried=len(faults))
-                return turn.model_copy(
-                    update={"observation": answer.observation, "reasoning": answer.reasoning}
-                ), forgotten
+                found = {
+                    key: getattr(answer, key)
+                    for key in ("observation", "reasoning", "source", "confidence", "evidence")
+                }
+                return PredictedTurn(action=action, instruction=turn.instruction, **found), forgotten
             faults.append(_fault(answer))
         behaviour.counts.update(failed=1, retried=len(faults) - 1)
         reasons = "; ".join(dict.fromkeys(faults))
         raise SimulationFailed(f"{behaviour.model.name} gave no observation in {len(faults)} tries ({reasons})")
 
-    def _wait(self, attempts: _Attempts) -> tuple[Turn, int]:
+    def _wait(self, attempts: _Attempts) -> tuple[PredictedTurn, int]:
         try:
             question = next(attempts)
             while True:
@@ -175,7 +206,7 @@ class Episode(Environment):
 
     def _query(self, turn: Turn, forgotten: int, seed: int = 0) -> Query:
         trajectory = self._start.model_copy(update={"turns": [*self._turns[forgotten:], turn]})
-        return Query(trajectory, len(trajectory.turns) - 1, seed)
+        return Query(trajectory, len(trajectory.turns) - 1, seed, forgotten=self._turns[:forgotten])
 
     def _forget(self, forgotten: int, full: ContextFull) -> int:
         """Drop the older half of the remembered turns. The rest must be read anew, so it pays to do this rarely."""
@@ -186,6 +217,12 @@ class Episode(Environment):
             notice("warning: an episode has outgrown the model's context, so its oldest turns are left out")
         self._behaviour.counts.update(forgot=1)
         return (forgotten + len(self._turns) + 1) // 2
+
+    def _accept(self, turn: PredictedTurn, forgotten: int) -> str:
+        if (turn.confidence or 0) < self._behaviour.min_confidence:
+            self._behaviour.counts.update(unsure=1)
+            raise Unsure(turn, self._behaviour.min_confidence)
+        return self._add(turn, forgotten)
 
     def _add(self, turn: Turn, forgotten: int) -> str:
         self._turns.append(turn)

@@ -9,7 +9,7 @@ from nextstate.data.actions import tool_action as call
 from nextstate.data.pools import task_hash
 from nextstate.data.trajectory import Trajectory, Turn
 from nextstate.errors import UserError
-from nextstate.grounding.answers import Evidence, Grounding
+from nextstate.grounding.answers import Grounding
 from nextstate.grounding.handlers import read_handlers
 from nextstate.grounding.logs import Logs
 from tests.grounding.desk import TOOLS, episodes, play
@@ -40,7 +40,7 @@ def test_a_logged_episode_replays_with_its_evidence(desk_logs):
     answers = play(Grounding(desk_logs), [turn.action for turn in real.turns])
     assert [answer.observation for answer in answers] == [turn.observation for turn in real.turns]
     assert {answer.source for answer in answers} == {"recorded"}
-    assert answers[-1].evidence == (Evidence(real.id, len(real.turns) - 1),)
+    assert [(each.episode, each.turn) for each in answers[-1].evidence] == [(real.id, len(real.turns) - 1)]
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,8 @@ def test_a_logged_episode_replays_with_its_evidence(desk_logs):
 def test_a_call_replays_however_it_is_spelled(spelling):
     logs = Logs.build([logged("a", (call("send", to="Bo", n=2), "no"), (call("send", to="Zoë", n=2), "sent 7"))])
     answer = ask(Grounding(logs), spelling)
-    assert (answer.observation, answer.source, answer.evidence) == ("sent 7", "recorded", (Evidence("a", 1),))
+    assert (answer.observation, answer.source) == ("sent 7", "recorded")
+    assert [(each.episode, each.turn, each.observation) for each in answer.evidence] == [("a", 1, "sent 7")]
     assert answer.confidence > 0.7
 
 

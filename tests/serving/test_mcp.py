@@ -225,16 +225,16 @@ def test_trajectories_give_tools_a_start_and_examples(tmp_path):
         Trajectory(id="b", domain="notes", turns=bare),
     ]
     write_trajectories(tmp_path / "logs.jsonl", logs)
-    found = read_toolset(str(tmp_path / "logs.jsonl"))
+    found = read_toolset(str(tmp_path / "logs.jsonl")).options
     properties = {"query": {"type": "string"}, "limit": {"type": "number"}}
     inferred = {"name": "find", "parameters": {"type": "object", "properties": properties, "required": ["query"]}}
     assert (found.tools, found.domain, found.initial_state) == ([TOOL, inferred], "notes", "empty")
     assert found.demonstrations == [declared[1], bare[1]]
-    assert read_toolset(str(tmp_path), examples=0).demonstrations == []
+    assert read_toolset(str(tmp_path), examples=0).options.demonstrations == []
 
 
 def test_real_logs_give_their_tools(shared_data):
-    found = read_toolset(str(shared_data / "corpora/tools-tau-bench.jsonl.gz"))
+    found = read_toolset(str(shared_data / "corpora/tools-tau-bench.jsonl.gz")).options
     schemas = {tool["name"]: tool["parameters"] for tool in found.tools}
     assert schemas["get_user_details"]["required"] == ["user_id"]
     assert len(found.demonstrations) > 10

@@ -206,4 +206,4 @@ class ByRule(WorldModel):
         for turn in turns[: query.turn]:
             if isinstance(_call(turn.action), DictMemory):
                 tools.step(turn.action)
-        return resolved(Answer(tools.step(turns[query.turn].action)))
+        return resolved(Answer(tools.step(turns[query.turn].action), source="derived", confidence=1.0))

@@ -1,0 +1,123 @@
+"""A world model grounded in logs: the logs answer what they settle, and a model may answer the rest.
+
+1. If a handler, a replay, a schema or the episode's writes settle the answer, or the logs are sure, no model is asked.
+2. Otherwise the model answers, with the nearest logged turns in its prompt, and the likelier answer wins.
+3. If both are unsure, the one that did better on held-out tasks wins. If the model's is unusable, the logs answer.
+"""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import replace
+
+from nextstate.data.messages import Evidence
+from nextstate.data.pools import task_hash
+from nextstate.data.trajectory import Trajectory
+from nextstate.endpoint.reply import ContextFull
+from nextstate.grounding.answers import Grounded, Grounding
+from nextstate.grounding.logs import Logs
+from nextstate.inference.futures import resolved, then
+from nextstate.inference.world_model import Answer, Query, WorldModel
+
+SURE, UNSURE = 0.9, 0.5
+NEIGHBOURS = 4
+
+
+class GroundedModel(WorldModel):
+    def __init__(self, grounding: Grounding, model: WorldModel | None = None, held_out: bool = False):
+        """`held_out` is for evaluation: a query is then never answered from the logs of its own task."""
+        self.grounding, self.model, self._held_out = grounding, model, held_out
+        self.name = model.name if model else "the logs"
+        trained, logged = model.starts if model else {}, grounding.logs.starts
+        self.starts = {**logged, **trained}  # the logs' domains come first, and a model keeps the start that it knows
+
+    def submit(self, query: Query, temperature: float = 0.0, max_new_tokens: int | None = None) -> Future[Answer]:
+        candidates, asked = self._gather(query)
+        if not (self.model and asked):
+            return resolved(_answer(candidates[0]))
+        try:
+            generating = self.model.submit(asked, temperature, max_new_tokens)
+        except ContextFull as full:
+            generating = Future()
+            generating.set_exception(full)
+
+        def choose(done: Future[Answer]) -> Answer:
+            if isinstance(done.exception(), ContextFull) and not query.turn:  # there is no history left to forget
+                return _answer(candidates[0])
+            return self._choose(asked, candidates, done.result())
+
+        return then(generating, choose)
+
+    def predict(
+        self, queries: Sequence[Query], temperature: float = 0.0, max_new_tokens: int | None = None
+    ) -> Iterator[tuple[int, Answer]]:
+        unsettled = []
+        for index, query in enumerate(queries):
+            candidates, asked = self._gather(query)
+            if asked:
+                unsettled.append((index, asked, candidates))
+            else:
+                yield index, _answer(candidates[0])
+        if self.model and unsettled:
+            for place, answer in self.model.predict([asked for _, asked, _ in unsettled], temperature, max_new_tokens):
+                index, asked, candidates = unsettled[place]
+                yield index, self._choose(asked, candidates, answer)
+
+    def logprobs(self, query: Query, reasoning: str) -> list[float] | None:
+        return self.model.logprobs(self._with_logged(query), reasoning) if self.model else None
+
+    def close(self) -> None:
+        if self.model:
+            self.model.close()
+
+    def _gather(self, query: Query) -> tuple[list[Grounded], Query | None]:
+        """The logs' candidates, best first, and the query for the model if it is to be asked."""
+        trajectory, turn = query.trajectory, query.turn + len(query.forgotten)
+        if query.forgotten:  # the logs have no context limit, so they keep the whole episode's state
+            trajectory = trajectory.model_copy(update={"turns": [*query.forgotten, *trajectory.turns]})
+        best, *_ = candidates = self.grounding.candidates(trajectory, turn, self._excluded(query))
+        decided = (best.settled or best.confidence >= SURE) and not _is_steered(query)
+        return candidates, self._with_logged(query) if self.model and not (
+            decided or best.source == "handler"
+        ) else None
+
+    def _with_logged(self, query: Query) -> Query:
+        if not (self.model and self.model.log_tokens):
+            return query
+        return replace(query, logged=nearest(self.grounding.logs, query.trajectory, query.turn, self._excluded(query)))
+
+    def _excluded(self, query: Query) -> int | None:
+        return task_hash(query.trajectory) if self._held_out else None
+
+    def _choose(self, query: Query, candidates: list[Grounded], answer: Answer) -> Answer:
+        assert self.model
+        best, steered = candidates[0], _is_steered(query)
+        if answer.error or (steered and answer.observation is None):
+            return answer  # the logs must not hide an outage, nor answer in place of an instruction
+        if answer.observation is None:
+            return replace(_answer(best), state=answer.state)
+        agreeing = [each.confidence for each in candidates if each.observation == answer.observation]
+        known = [*agreeing, *([] if answer.confidence is None else [answer.confidence])]
+        answer = replace(answer, confidence=max(known, default=None), evidence=tuple(query.logged))
+        confidence = answer.confidence or 0
+        if steered or (
+            confidence > best.confidence if max(confidence, best.confidence) >= UNSURE else self.model.leads
+        ):
+            return answer
+        return replace(_answer(best), state=answer.state)
+
+
+def nearest(logs: Logs, trajectory: Trajectory, turn: int, exclude_task: int | None) -> list[Evidence]:
+    """The logged turns that a model is shown, in training and in use."""
+    found = logs.nearest(trajectory, turn, NEIGHBOURS, exclude_task)
+    return [Evidence(each.episode, each.turn, each.action, each.observation) for each in found]
+
+
+def _is_steered(query: Query) -> bool:
+    """Only a model can obey a turn's simulation instruction."""
+    return bool(query.trajectory.turns[query.turn].instruction)
+
+
+def _answer(found: Grounded) -> Answer:
+    return Answer(
+        found.observation, truncated=False, source=found.source, confidence=found.confidence, evidence=found.evidence
+    )
