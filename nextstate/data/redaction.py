@@ -69,7 +69,7 @@ _CODE = re.compile(rb"[$%/~.*].*|[A-Za-z_]\w*(\.[A-Za-z_]\w*)+|REDACTED_\w+")
 _PRIVATE_DOMAINS = {"local", "localdomain", "internal", "intranet", "corp", "lan", "home", "example", "test", "invalid"}
 _FILE_ENDINGS = {"py", "target", "zip", "mov", "java"}  # top-level domains too, but rarely in an address
 _NOT_A_HOST = re.compile(rb"(self|np|torch|odata)\.|redacted\.example|v?\d+\.\d|\dx\.")
-_PROMPT_END = re.compile(rb"\(|:[/~]| [^\s\]]+\](\x1b\[[\d;]*m)*[#$]")
+_PROMPT_END = re.compile(rb" [^\s\]]+\](\x1b\[[\d;]*m)*[#$]")
 # Ordinary words and short numbers with hyphens between them, like the name of a branch or a Kubernetes secret.
 _WORD = rb"(?:[A-Za-z][a-z]{0,14}\d{0,2}|[A-Z]{2,8}|\d{1,8})"
 _SLUG = re2.compile(_WORD + rb"(?:[-_]" + _WORD + rb")+", _options)
@@ -94,7 +94,8 @@ def _is_address(value: bytes, before: bytes, after: bytes) -> bool:
         or user == b"git"
         or ending in _FILE_ENDINGS
         or _NOT_A_HOST.match(host)
-        or _PROMPT_END.match(after)
+        or after.startswith((b"(", b":/", b":~"))
+        or (before == b"[" and _PROMPT_END.match(after))
     )
 
 
@@ -106,7 +107,9 @@ def _is_assigned_secret(value: bytes, before: bytes, name: bytes, after: bytes) 
     if not whole_name.isupper():  # an environment variable such as FB_PAGE_TOKEN is a credential
         if _PUBLIC_TOKEN.search(whole_name):
             return False
-        if name.lstrip(b"-").lower().startswith(b"secret") and b"key" not in name.lower() and _SLUG.fullmatch(value):
+        # In configuration, `secret: tls-cert-2024` names a secret and is not one.
+        is_reference = re.fullmatch(rb"(?i)-*secret[^\w=]*", name) and _looks_random(value) and _SLUG.fullmatch(value)
+        if is_reference:
             return _CREDENTIAL.search(whole_name) is not None
     is_password = name.lstrip(b"-").lower().startswith(b"pass")
     if _looks_random(value):

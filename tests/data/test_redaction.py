@@ -33,6 +33,8 @@ PEM = "-----BEGIN RSA PRIVATE" + " KEY-----\n%s\n-----END RSA PRIVATE KEY-----"
         ("FB_PAGE_TOKEN=%s", RANDOM),
         ("client_secret: %s", "my-secret-2024"),
         ("secret: %s", RANDOM),
+        ('secret = "%s"', "my-app-key-2024"),
+        ('{"secret": "%s"}', "correct-horse-battery-staple"),
         ("key %s", "sk-lf-" + "1b2c3d4e-5f6a-4b8c-9d0e-1f2a3b4c5d6e"),
         ("login --password %s", "hunter2"),
         (PEM, f"{RANDOM}\n{RANDOM}\nab=="),

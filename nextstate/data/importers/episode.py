@@ -2,13 +2,13 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
 from nextstate.data.actions import call_action
-from nextstate.data.importers.records import BadRecord, decoded, dig, first, parts_text, text_of
+from nextstate.data.importers.records import decoded, dig, first, parts_text, text_of
 
 UNANSWERED = "actions with no observation"
 ORPHANED = "observations with no action"
@@ -16,6 +16,7 @@ AMBIGUOUS = "actions whose observation cannot be told from another's"
 HARNESS = "replies from the harness"
 NO_TEXT = "actions whose screen was saved only as a picture"
 NOT_SAVED = "actions whose observation was not saved"
+UNREADABLE = "actions whose name, arguments or observation are not in a known field"
 REPEATED = "observations that were logged twice"
 
 _SCHEMA_KEYS = ("input_schema", "inputSchema", "parameters_json_schema", "parametersJsonSchema")
@@ -52,9 +53,11 @@ class Call:
     id: str = ""
     result: CallResult | None = None
     """Set by `pair`, unless the log stores the result inside the call."""
+    dropped: str = ""
+    """Why it cannot be a turn, if it cannot. It is still paired, so that its result goes to no other call."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Call, (self.action, self.name, self.id, self.result)
+        return Call, (self.action, self.name, self.id, self.result, self.dropped)
 
 
 Item = Call | CallResult | None
@@ -66,7 +69,7 @@ Step = tuple[str, str, str]
 def tool_call(name: Any, arguments: Any, id: Any = None) -> Call:
     """Build a call. Arguments that are not valid JSON stay text, since that text is what the tool received."""
     if not isinstance(name, str) or not name:
-        raise BadRecord("a tool call has no name")
+        return Call(call_action("", {}), "", text_of(id), dropped=UNREADABLE)
     return Call(
         call_action(name, decoded(arguments) if arguments else {}), name, id if type(id) is str else text_of(id)
     )
@@ -167,19 +170,12 @@ def _pair_round(calls: list[Call], results: list[CallResult]) -> list[CallResult
         calls[0].result = results[0]
         return []
     ids = {result.id for result in results if result.id} if any(call.id for call in calls) else set()
-    groups: dict[str, tuple[list[Call], list[CallResult]]] = defaultdict(lambda: ([], []))
-    for call in calls:
-        groups[call.id if call.id in ids else ""][0].append(call)
-    for result in results:
-        groups[result.id if result.id in ids else ""][1].append(result)
     left_over = []
-    for id, (asked, answers) in groups.items():
+    for id, (asked, answers) in _grouped(calls, results, lambda item: item.id if item.id in ids else "").items():
         names = {answer.name for answer in answers}
         # An id that belongs to one call decides, even if the log spells the tool's name in two ways.
         by_name = "" not in names and (not id or (len(asked) > 1 and not names.isdisjoint(c.name for c in asked)))
-        for name in sorted(names) if by_name else [""]:
-            own = [call for call in asked if name in ("", call.name)]
-            given = [answer for answer in answers if name in ("", answer.name)]
+        for own, given in _grouped(asked, answers, lambda item: item.name).values() if by_name else [(asked, answers)]:
             if not own:
                 left_over += given
             elif len(own) == len(given):
@@ -189,6 +185,17 @@ def _pair_round(calls: list[Call], results: list[CallResult]) -> list[CallResult
                 for call in own:
                     call.result = CallResult("", dropped=AMBIGUOUS)
     return left_over
+
+
+def _grouped(
+    calls: list[Call], results: list[CallResult], key: Callable[[Call | CallResult], str]
+) -> dict[str, tuple[list[Call], list[CallResult]]]:
+    groups: dict[str, tuple[list[Call], list[CallResult]]] = defaultdict(lambda: ([], []))
+    for call in calls:
+        groups[key(call)][0].append(call)
+    for result in results:
+        groups[key(result)][1].append(result)
+    return groups
 
 
 @dataclass
@@ -228,8 +235,8 @@ class LoggedEpisode:
             self.dropped[REPEATED if result.dropped == REPEATED else ORPHANED] += 1
         turns = []
         for call in calls:
-            if call.result is None or call.result.dropped:
-                self.dropped[call.result.dropped if call.result else UNANSWERED] += 1
+            if call.result is None or call.result.dropped or call.dropped:
+                self.dropped[call.dropped or (call.result.dropped if call.result else UNANSWERED)] += 1
             else:
                 turns.append((call, call.result))
         return turns

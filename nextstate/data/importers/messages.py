@@ -10,6 +10,7 @@ from typing import Any
 
 from nextstate.data.importers.episode import (
     HARNESS,
+    UNREADABLE,
     Call,
     CallResult,
     Item,
@@ -21,6 +22,7 @@ from nextstate.data.importers.parts import (
     RESULT_KEYS,
     inline_result,
     is_result_part,
+    lacks_result,
     part_style,
     read_call,
     read_part,
@@ -185,6 +187,8 @@ def read_tool_message(message: Message) -> CallResult:
     result = tool_result(content, first(message, *NAME_KEYS), id)
     if error and dig(error, "type") in ("approval", "cancelled"):  # Inspect
         result.dropped = HARNESS
+    elif content is None and lacks_result(message):
+        result.dropped = UNREADABLE
     return result
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from nextstate.data.importers.episode import (
     HARNESS,
     NOT_SAVED,
+    UNREADABLE,
     Call,
     CallResult,
     qualified,
@@ -26,20 +27,16 @@ from nextstate.data.importers.tally import Tally
 
 NAME_KEYS = ("name", "toolName", "tool_name", "function")
 ARGUMENT_KEYS = (
-    "arguments",
-    "input",
-    "args",
-    "parameters",
-    "params",
-    "action",
-    "actions",
-    "operation",
-    "queries",
-    "code",
+    *("arguments", "input", "args", "parameters", "params", "tool_input", "tool_args"),
+    *("action", "actions", "operation", "queries", "code"),  # of the tools that are built into an API
 )
 ID_KEYS = ("call_id", "callId", "tool_call_id", "toolCallId", "tool_use_id", "toolUseId", "id")
 RESULT_KEYS = ("content", "output", "result", "response", "server_tool_call_response", "tools", "error")
 _INLINE_RESULT = ("output", "result", "results", "outputs", "error")
+_KNOWN_KEYS = {
+    *(*NAME_KEYS, *ID_KEYS, *RESULT_KEYS, *_INLINE_RESULT, "type", "role", "from", "status", "tool_call_ids"),
+    *("caller", "cache_control", "metadata", "providerData", "providerOptions", "additional_kwargs", "timestamp"),
+}
 # Each kind of call part, and the format that it is a mark of.
 _CALL_PARTS = {
     **dict.fromkeys(("tool_use", "server_tool_use", "mcp_tool_use", "toolUse"), "anthropic"),
@@ -80,8 +77,8 @@ def read_part(part: Any, tally: Tally, unit: str = "parts") -> Call | CallResult
         kind = part.get("type")
         if kind == "tool_use" and "input" in part and "id" in part:
             return tool_call(part.get("name"), part["input"], part["id"])
-        if kind == "tool_result" and "tool_use_id" in part:
-            return tool_result(part.get("content"), id=part["tool_use_id"])
+        if kind == "tool_result" and "tool_use_id" in part and "content" in part:
+            return tool_result(part["content"], id=part["tool_use_id"])
         if kind == "text" or kind == "thinking":
             tally.ignore(kind, unit)
             return None
@@ -92,6 +89,16 @@ def read_part(part: Any, tally: Tally, unit: str = "parts") -> Call | CallResult
         return _result_part(kind, fields)
     tally.ignore(kind, unit)
     return None
+
+
+def _has_other_data(fields: dict[str, Any], kind: Any) -> bool:
+    """Whether a field that no table lists holds something. If the expected field is missing, it may be that one."""
+    return any(value and isinstance(value, kind) and key not in _KNOWN_KEYS for key, value in fields.items())
+
+
+def lacks_result(fields: dict[str, Any]) -> bool:
+    """Whether a result is in a field that is not known, as opposed to being empty."""
+    return fields.keys().isdisjoint((*RESULT_KEYS, "value", "parts")) and _has_other_data(fields, str | dict | list)
 
 
 def _call_part(kind: str, part: dict[str, Any]) -> Call:
@@ -110,6 +117,8 @@ def _call_part(kind: str, part: dict[str, Any]) -> Call:
     if isinstance(name, str) and isinstance(part.get("namespace"), str):
         name = qualified(part["namespace"], name)
     call = tool_call(name, arguments, first(part, *ID_KEYS))
+    if arguments is None and _has_other_data(part, dict):
+        call.dropped = UNREADABLE
     if kind == "image_generation_call" and part.get("result"):
         call.result = CallResult("[image]")
     elif kind == "web_search_call" and not part.get("results"):
@@ -162,6 +171,8 @@ def _result_part(kind: str, part: dict[str, Any]) -> CallResult:
         dropped = HARNESS
     elif is_missing or "tool_id" in part:  # Gemini CLI's stream has what the user was shown, and not the model
         dropped = NOT_SAVED
+    elif lacks_result(part):
+        dropped = UNREADABLE
     result = tool_result(content, first(part, *NAME_KEYS[:3]), first(part, *ID_KEYS))
     result.dropped = dropped or result.dropped
     return result
@@ -178,9 +189,11 @@ def read_call(call: dict[str, Any]) -> Call:
         function = decoded(function or call.get("custom"))
         function = function if type(function) is dict else call
     name = function.get("name") or first(function, *NAME_KEYS)
-    return tool_call(
-        name, function.get("arguments") or first(function, *ARGUMENT_KEYS), call.get("id") or first(call, *ID_KEYS)
-    )
+    arguments = function.get("arguments") or first(function, *ARGUMENT_KEYS)
+    read = tool_call(name, arguments, call.get("id") or first(call, *ID_KEYS))
+    if arguments is None and _has_other_data(function, dict):
+        read.dropped = UNREADABLE
+    return read
 
 
 def part_style(part: Any) -> str:

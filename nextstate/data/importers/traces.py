@@ -11,7 +11,7 @@ import warnings
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime
 from typing import Any
 
@@ -164,7 +164,7 @@ def _told(spans: list[Span], episode: LoggedEpisode, tally: Tally) -> list[Call]
         calls, left_over = pair(items)
         for result in left_over:  # with a conversation kept by the server, a request holds only the new results
             if asked := waiting.get(result.id):
-                calls.append(Call(asked.action, asked.name, asked.id, result))
+                calls.append(replace(asked, result=result))
             elif result.dropped != REPEATED:
                 orphans.add((result.id, result.text))
         occurrences: Counter[Hashable] = Counter()

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from nextstate.data.importers.binary import zstd
-from nextstate.data.importers.episode import HARNESS, NOT_SAVED, ORPHANED, UNANSWERED
+from nextstate.data.importers.episode import HARNESS, NOT_SAVED, ORPHANED, UNANSWERED, UNREADABLE
 from nextstate.errors import UserError
 from tests.data.importers import logs
 from tests.data.importers.logs import pairs
@@ -66,6 +66,24 @@ def test_responses_items_of_every_kind(load):
         ("image_generation", {}, "[image]"),
     ]
     assert load.tally.dropped == {NOT_SAVED: 1} and load.tally.ignored["`compaction` items"] == 1
+
+
+@pytest.mark.parametrize(
+    ("asked", "answered"),
+    [
+        ({"name": "f", "payload": {"k": 1}}, {"content": "A"}),
+        ({"name": "f", "arguments": {}}, {"data": "A"}),
+        ({"name": "", "arguments": {}}, {"content": "A"}),
+    ],
+)
+def test_a_field_that_is_not_known_is_never_read_as_empty(load, asked, answered):
+    plain = {"id": "b", "name": "g"}
+    as_messages = [{"role": "assistant", "tool_calls": [asked | {"id": "a"}, plain]}]
+    as_messages += [{"role": "tool", "tool_call_id": "a"} | answered, {"role": "tool", "tool_call_id": "b"}]
+    uses = [{"type": "tool_use", **call} for call in (asked | {"id": "a"}, plain)]
+    results = [{"type": "tool_result", "tool_use_id": "a"} | answered, {"type": "tool_result", "tool_use_id": "b"}]
+    for messages in (as_messages, [{"role": "assistant", "content": uses}, {"role": "user", "content": results}]):
+        assert calls(load([{"messages": messages}])[0]) == [("g", {}, "")] and load.tally.dropped == {UNREADABLE: 1}
 
 
 def test_a_cut_history_gives_its_first_result_to_no_later_call(load):
