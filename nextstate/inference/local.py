@@ -4,7 +4,7 @@ import gc
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from queue import SimpleQueue
 
@@ -30,11 +30,12 @@ from nextstate.model.hybrid import HybridModel
 from nextstate.model.language_model import LanguageModel
 from nextstate.model.loading import load_model, locate, read_config
 from nextstate.model.prefix_cache import PrefixCache
-from nextstate.model.sampler import MAX_PREFILL, Completion, Request, sampler_for
+from nextstate.model.sampler import MAX_PREFILL, Batcher, Completion, Request, sampler_for
 from nextstate.model.state import extend, logprobs_after
 
 DEFAULT_MAX_NEW_TOKENS, DEFAULT_CONTEXT = 4096, 262_144
 _TOKENS_AHEAD = 8_000_000  # bounds the prompts that `generate` holds
+_LONG_PROMPT, _LONG_PIECE = 8192, 2048  # new tokens; and how many of them are read between checks for cancellation
 _WORTH_CACHING = 1024  # in a batch job, a shorter prompt is cheaper to read again than to keep
 
 
@@ -53,9 +54,8 @@ class LocalGenerator(Generator):
         self.name, self.renderer, self.prompting, self.markup = name, renderer, prompting, renderer.markup
         self.context, self.max_new_tokens = context, max_new_tokens or min(DEFAULT_MAX_NEW_TOKENS, context // 4)
         self.cache, self._load = PrefixCache(cache_bytes), load
-        self._arrivals: SimpleQueue[_Job] = SimpleQueue()
-        self._running: dict[Completion, _Job] = {}
-        self._thread, self._closed = ThreadPoolExecutor(1, "sampler"), False
+        # Long prompts are read on a thread of their own, so that they do not hold up everyone else's steps.
+        self._short, self._long = _Lane(self._sampler), _Lane(partial(self._sampler, _LONG_PIECE))
 
     @cached_property
     def model(self) -> LanguageModel:
@@ -65,13 +65,15 @@ class LocalGenerator(Generator):
     @property
     def active(self) -> int:
         """The submitted requests that are waiting or being worked on."""
-        return len(self._running) + self._arrivals.qsize()
+        return self._short.active + self._long.active
 
     def submit(self, request: GenerationRequest, on_delta: OnDelta | None = None) -> Future[Generation]:
         job = _Job(self, request, on_delta)
         self._check_fit(job)
-        self._arrivals.put(job)
-        self._thread.submit(self._work)
+        unread = len(job.request.prompt)
+        if unread > _LONG_PROMPT and (state := self.cache.find(np.array(job.request.prompt))[0]):
+            unread -= state.length
+        (self._long if unread > _LONG_PROMPT else self._short).add(job)
         return job.future
 
     def generate(self, requests: Iterable[GenerationRequest]) -> Iterator[tuple[int, Generation]]:
@@ -84,7 +86,7 @@ class LocalGenerator(Generator):
 
         Every pass through a sharded model is a collective, so `anyone` is the logical or over all ranks.
         """
-        sampler = sampler_for(self.model, self.renderer.stop_tokens, self.cache)
+        sampler = self._sampler()
         waiting, jobs, held = enumerate(requests), {}, 0
         while True:
             while held < _TOKENS_AHEAD and (numbered := next(waiting, None)):
@@ -124,9 +126,12 @@ class LocalGenerator(Generator):
         return len(self.renderer.encode(text))
 
     def close(self) -> None:
-        self._closed = True
-        self._thread.shutdown()
+        self._short.close()
+        self._long.close()
         self.cache = PrefixCache(0)
+
+    def _sampler(self, max_prefill: int = MAX_PREFILL) -> Batcher:
+        return sampler_for(self.model, self.renderer.stop_tokens, self.cache, max_prefill)
 
     def _check_fit(self, job: "_Job") -> None:
         length, limit = len(job.request.prompt), job.request.max_new_tokens
@@ -135,13 +140,34 @@ class LocalGenerator(Generator):
                 f"{length:,} tokens and {limit:,} for the answer exceed the model's context of {self.context:,}"
             )
 
+
+class _Lane:
+    """A sampler on a thread. Jobs from any thread join its running batch."""
+
+    def __init__(self, new_sampler: Callable[[], Batcher]):
+        self._new_sampler, self._thread, self._closed = new_sampler, ThreadPoolExecutor(1, "sampler"), False
+        self._arrivals: SimpleQueue[_Job] = SimpleQueue()
+        self._running: dict[Completion, _Job] = {}
+
+    @property
+    def active(self) -> int:
+        return len(self._running) + self._arrivals.qsize()
+
+    def add(self, job: "_Job") -> None:
+        self._arrivals.put(job)
+        self._thread.submit(self._work)
+
+    def close(self) -> None:
+        self._closed = True
+        self._thread.shutdown()
+
     def _work(self) -> None:
-        """The sampler's thread. It ends when nothing is left, so an idle generator holds no batch."""
+        """Run until nothing is left, so that an idle lane holds no batch."""
         sampler = None
         while self.active:
             arrivals = [self._arrivals.get() for _ in range(self._arrivals.qsize())]
             try:
-                sampler = sampler or sampler_for(self.model, self.renderer.stop_tokens, self.cache)
+                sampler = sampler or self._new_sampler()
                 self._running |= {sampler.add(job.request): job for job in arrivals}
                 sampler.tick()
                 self._report()

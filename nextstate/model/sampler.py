@@ -335,7 +335,9 @@ class PaddedSampler(Batcher):
         return batch
 
 
-def sampler_for(model: LanguageModel, stop_tokens: Collection[int], cache: PrefixCache | None = None) -> Batcher:
+def sampler_for(
+    model: LanguageModel, stop_tokens: Collection[int], cache: PrefixCache | None = None, max_prefill: int = MAX_PREFILL
+) -> Batcher:
     if isinstance(model, HybridModel):
-        return Sampler(model, stop_tokens, cache=cache)
+        return Sampler(model, stop_tokens, max_prefill=max_prefill, cache=cache)
     return PaddedSampler(model, stop_tokens)

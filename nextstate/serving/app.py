@@ -23,7 +23,7 @@ from nextstate.simulator.episode import Unsure
 _PAGE = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
-    "/page.js": ("page.js", "text/javascript"),
+    **{f"/{name}.js": (f"{name}.js", "text/javascript") for name in ("page", "server", "view")},
 }
 _PAGE_HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
@@ -33,7 +33,15 @@ _PAGE_HEADERS = {
 }
 
 
-def create_app(episodes: Episodes, generator: Generator | None = None, *, key: str = "", mcp: bool = False) -> FastAPI:
+def create_app(
+    episodes: Episodes,
+    generator: Generator | None = None,
+    *,
+    key: str = "",
+    mcp: bool = False,
+    examples: dict[str, list[str]] | None = None,
+) -> FastAPI:
+    """`examples` are actions by domain, which the page suggests."""
     simulator = episodes.simulator
     app = FastAPI(openapi_url=None)
     app.add_middleware(Gate, key=key, limits=episodes.limits, open_paths={*_PAGE, "/health"})
@@ -58,6 +66,7 @@ def create_app(episodes: Episodes, generator: Generator | None = None, *, key: s
         return {
             "model": simulator.predictor.name,
             "domains": list(simulator.predictor.starts),
+            "examples": examples or {},
             "controls": list(PRESETS),
             "episodes": len(episodes),
             "counts": {name: simulator.counts[name] for name in ("predicted", "retried", "failed", "forgot", "unsure")},

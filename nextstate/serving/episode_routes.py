@@ -1,20 +1,30 @@
 """The routes under /v1/episodes: `Episode`'s methods over HTTP."""
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from nextstate.data.actions import Action
+from nextstate.data.trajectory import Turn
 from nextstate.serving.episodes import EpisodeOptions, Episodes, provenance
 from nextstate.serving.gate import read_body
 from nextstate.serving.refusal import Refusal
 from nextstate.settings import Settings
+from nextstate.simulator.episode import Episode
+
+
+class _NewEpisode(EpisodeOptions):
+    turns: list[Turn] = Field(default_factory=list)
+    """A history to go on from."""
 
 
 class _Step(Settings):
     action: Action
     instruction: str = ""
+    turn: int | None = Field(None, ge=0)
+    """How many turns the client has. It makes the step safe to send again."""
 
 
 class _Reset(Settings):
@@ -27,6 +37,8 @@ class _Rewind(Settings):
 
 def episode_routes(episodes: Episodes) -> APIRouter:
     router = APIRouter(prefix="/v1/episodes")
+
+    asked: WeakKeyDictionary[Episode, tuple[_Step, Turn]] = WeakKeyDictionary()  # each episode's last step
 
     def describe(name: str) -> dict[str, Any]:
         """Only what the agent may see."""
@@ -42,7 +54,12 @@ def episode_routes(episodes: Episodes) -> APIRouter:
 
     @router.post("", status_code=201)
     async def create(request: Request) -> dict[str, Any]:
-        return describe(episodes.open(await read_body(request, EpisodeOptions)))
+        body = await read_body(request, _NewEpisode)
+        name = episodes.open(EpisodeOptions(**{key: getattr(body, key) for key in body.model_fields_set - {"turns"}}))
+        episode = episodes.get(name)
+        for turn in body.turns:
+            episode.observe(turn.action, turn.observation, turn.instruction)
+        return describe(name)
 
     @router.get("/{name}")
     async def trajectory(name: str) -> Response:
@@ -54,8 +71,12 @@ def episode_routes(episodes: Episodes) -> APIRouter:
     async def step(name: str, request: Request) -> dict[str, Any]:
         body = await read_body(request, _Step)
         async with episodes.use(name) as episode:
-            await episode.astep(body.action, body.instruction)
-            turn = episode.turns[-1].model_dump(include={"observation", "reasoning", "instruction"})
+            if body.turn in (None, len(episode.turns)):
+                await episode.astep(body.action, body.instruction)
+                asked[episode] = body, episode.turns[-1]
+            elif not _is_repeat(body, episode, asked.get(episode)):
+                raise Refusal(409, "out_of_step", f"the episode has {len(episode.turns)} turns, not {body.turn}")
+            turn = episode.turns[-1].model_dump(include={"action", "observation", "reasoning", "instruction"})
             evidence = [vars(each) for each in getattr(episode.turns[-1], "evidence", ())]
             return (
                 turn
@@ -91,3 +112,8 @@ def episode_routes(episodes: Episodes) -> APIRouter:
         episodes.delete(name)
 
     return router
+
+
+def _is_repeat(step: _Step, episode: Episode, last: tuple[_Step, Turn] | None) -> bool:
+    """Whether this very step made the episode's last turn, so that only its reply can have been lost."""
+    return bool(last and episode.turns and last[0] == step and last[1] is episode.turns[-1])

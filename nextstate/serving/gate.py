@@ -42,15 +42,18 @@ class Gate:
             self._under_way -= 1
 
     def _admit(self, path: str, headers: Headers) -> None:
-        if not self._key:
-            # Any page in the user's browser can send requests to loopback, under its own name or under ours.
-            host, origin = headers.get("host", "").lower(), headers.get("origin")
-            if not is_loopback(re.sub(r":\d+$", "", host).strip("[]")):
-                message = f"this server answers only as localhost. To allow other names, set {KEY_VARIABLE}"
-                raise Refusal(403, "forbidden_host", message)
-            if origin is not None and origin.lower() != f"http://{host}":
-                raise Refusal(403, "forbidden_origin", "pages from other origins may not use this server")
-        elif path not in self._open_paths:
+        # Any page in the user's browser can send requests here, under its own name or under ours.
+        host, origin = headers.get("host", "").lower(), headers.get("origin")
+        if not self._key and not is_loopback(re.sub(r":\d+$", "", host).strip("[]")):
+            message = f"this server answers only as localhost. To allow other names, set {KEY_VARIABLE}"
+            raise Refusal(403, "forbidden_host", message)
+        own = {f"http://{host}"}
+        if self._key:  # it may be behind a proxy, with TLS and another name
+            names = (host, headers.get("x-forwarded-host", host).lower())
+            own = {f"{scheme}://{name}" for scheme in ("http", "https") for name in names}
+        if origin is not None and origin.lower() not in own:
+            raise Refusal(403, "forbidden_origin", "pages from other origins may not use this server")
+        if self._key and path not in self._open_paths:
             scheme, _, given = headers.get("authorization", "").partition(" ")
             if scheme.lower() != "bearer" or not compare_digest(given.strip().encode(), self._key.encode()):
                 raise Refusal(401, "invalid_api_key", "send the server's API key, as `Authorization: Bearer KEY`")
@@ -76,13 +79,14 @@ class Gate:
     async def _serve(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         unread: list[Message] = [{"type": "http.request", "body": body}]
         gone = asyncio.ensure_future(receive())  # after the body, nothing else can arrive
-        answered = False
+        started = answered = False
 
         async def replay() -> Message:
             return unread.pop() if unread else await asyncio.shield(gone)
 
         async def answer(message: Message) -> None:
-            nonlocal answered
+            nonlocal started, answered
+            started = True
             answered = message["type"] == "http.response.body" and not message.get("more_body")
             await send(message)
 
@@ -93,7 +97,10 @@ class Gate:
                 work.cancel()
             await work
         except asyncio.CancelledError:
-            pass  # the client has gone, or the server is stopping: neither is worth a traceback
+            if not (started or gone.done()):  # the client is still there, so the server is stopping
+                work.cancel()
+                refusal = Refusal(503, "shutting_down", "the server is stopping, and this request was not carried out")
+                await refusal_response(refusal)(scope, replay, send)
         finally:
             work.cancel()
             gone.cancel()

@@ -11,6 +11,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from nextstate.data import system_prompt
+from nextstate.data.actions import plain
+from nextstate.data.prepared import find_prepared
 from nextstate.errors import UserError, describe_invalid, import_extra
 from nextstate.grounding.opening import is_no_model, logs_for
 from nextstate.inference.generator import Generator
@@ -23,6 +25,8 @@ from nextstate.serving.listener import Limits
 from nextstate.serving.toolset import read_toolset
 from nextstate.simulator.control import named_control
 from nextstate.simulator.simulator import Simulator
+
+_EXAMPLES = 6
 
 
 @dataclass(frozen=True)
@@ -102,7 +106,7 @@ def _serve_http(episodes: Episodes, generator: Generator | None, key: str, liste
     from nextstate.serving.app import create_app, server_for
 
     mcp, url, logs = bool(episodes.tools and find_spec("mcp")), listener.url_of(listening), episodes.simulator.logs
-    app = create_app(episodes, generator, key=key, mcp=mcp)
+    app = create_app(episodes, generator, key=key, mcp=mcp, examples=_examples(episodes.simulator))
     name = episodes.simulator.predictor.name
     notice(f"Serving {name} at {url}{', with an API key' if key else ''}. Ctrl-C stops it.")
     if logs:
@@ -116,6 +120,18 @@ def _serve_http(episodes: Episodes, generator: Generator | None, key: str, liste
     if episodes.tools:
         notice(f"  MCP       {url}/mcp" if mcp else "  MCP       needs the extra: pip install '.[mcp]'")
     server_for(app).run(sockets=[listening])
+
+
+def _examples(simulator: Simulator) -> dict[str, list[str]]:
+    """Actions to suggest in each domain: from the logs, or the opening of a training episode of the model's run."""
+    if logs := simulator.logs:
+        return {domain: list(map(plain, logs.example_actions(_EXAMPLES, domain))) for domain in logs.starts}
+    found: dict[str, list[str]] = {}
+    with suppress(UserError, OSError, ValueError):  # the model is usable without its run's data
+        prepared = find_prepared(Path(simulator.predictor.name))
+        for trajectory in prepared.sample(20) if prepared else ():
+            found.setdefault(trajectory.domain, [plain(turn.action) for turn in trajectory.turns[:_EXAMPLES]])
+    return found
 
 
 def _defaults(start: dict[str, Any]) -> EpisodeOptions:

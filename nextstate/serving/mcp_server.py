@@ -37,11 +37,12 @@ def mcp_server(use_episode: UseEpisode, tools_of: Callable[[Episode], list[dict[
 
     async def call_tool(context: ServerRequestContext, call: types.CallToolRequestParams) -> types.CallToolResult:
         async with using(context) as (episode, tools):
-            if any(tool["name"] == call.name for tool in tools):
+            known = any(tool["name"] == call.name for tool in tools)
+            if known:
                 text = await episode.astep(tool_action(call.name, **call.arguments or {}))
                 meta = provenance(episode.turns[-1])
-            else:
-                text, meta = f"Error: unknown tool {call.name}", {"source": "derived", "confidence": 1.0}
+        if not known:
+            raise MCPError(types.INVALID_PARAMS, f"Unknown tool: {call.name}")
         return types.CallToolResult(content=[types.TextContent(text=text)], is_error=is_failure(text), _meta=meta)
 
     return Server("nextstate", version=version("nextstate"), on_list_tools=list_tools, on_call_tool=call_tool)

@@ -61,11 +61,11 @@ def until(condition):
 
 
 @contextmanager
-def serving(model, generator=None, *, defaults=None, key="", mcp=False, **limits):
+def serving(model, generator=None, *, defaults=None, key="", mcp=False, examples=None, **limits):
     """Yields a client of the server, with its address as `url`."""
     simulator = model if isinstance(model, Simulator) else Simulator(model)
     episodes = Episodes(simulator, defaults or EpisodeOptions(), Limits(**limits))
-    server = server_for(create_app(episodes, generator, key=key, mcp=mcp))
+    server = server_for(create_app(episodes, generator, key=key, mcp=mcp, examples=examples))
     with listen("127.0.0.1", 0) as listener, httpx2.Client(base_url=url_of(listener), timeout=60) as http:
         http.url = url_of(listener)
         thread = threading.Thread(target=server.run, args=([listener],))

@@ -3,6 +3,8 @@ import gc
 import json
 import shlex
 import shutil
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from itertools import cycle
 from types import SimpleNamespace
@@ -362,3 +364,20 @@ def test_a_run_trained_on_another_spelling_of_actions_keeps_getting_it(trajector
     assert asked("new") == trajectories[0].turns[0].action
     monkeypatch.setattr("nextstate.data.filters.canonical", str)  # as release 0.1.0 prepared data
     assert asked("old") == compact[0].turns[0].action
+
+
+def test_a_long_prompt_holds_up_no_other_step(backend, local, monkeypatch):
+    monkeypatch.setattr("nextstate.inference.local._LONG_PROMPT", 500)
+    reading, release = threading.Event(), threading.Event()
+
+    def hold_long_passes(_, inputs):
+        if len(inputs[0]) > 500:
+            reading.set()
+            assert release.wait(60)
+
+    with backend.generator.model.register_forward_pre_hook(hold_long_passes), ThreadPoolExecutor(1) as thread:
+        long = thread.submit(ask, local, [{"role": "user", "content": "red 2 " * 600}], max_tokens=1)
+        assert reading.wait(60)
+        assert ask(local, [{"role": "user", "content": "ls"}], max_tokens=1).choices and not long.done()
+        release.set()
+        assert long.result().usage.prompt_tokens > 600

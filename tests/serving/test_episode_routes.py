@@ -1,6 +1,7 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx2
 import pytest
 
 from nextstate.cli.simulate import serve
@@ -169,3 +170,39 @@ def test_the_command_finds_mistakes_before_it_loads_a_model(monkeypatch):
                 serve("no-model", port=taken.getsockname()[1], **options)
     monkeypatch.setenv(KEY_VARIABLE, " secret\n")
     assert key_for("0.0.0.0") == key_for("localhost") == "secret"
+
+
+def test_a_numbered_step_is_safe_to_send_again():
+    model = Stalling()
+    with serving(model) as http:
+        episode = new_episode(http, domain="notes", turns=[{"action": "a", "observation": "given"}])
+        first, again = (http.post(f"{episode}/step", json={"action": "b", "turn": 1}).json() for _ in range(2))
+        assert (first, first["observation"], len(model.questions)) == (again, "a|b", 1)
+        for body in ({"action": "c", "turn": 1}, {"action": "b", "turn": 0}, {"action": "b", "turn": 3}):
+            assert refusal(http.post(f"{episode}/step", json=body)) == (409, "out_of_step")
+        http.post(f"{episode}/reset")
+        assert refusal(http.post(f"{episode}/step", json={"action": "b", "turn": 1})) == (409, "out_of_step")
+
+
+def test_a_key_does_not_let_other_sites_pages_in():
+    with serving(Stalling(), key="secret") as http:
+        key, proxied = (
+            {"Authorization": "Bearer secret"},
+            {"X-Forwarded-Host": "sim.test", "Origin": "https://sim.test"},
+        )
+        assert http.get("/v1/status", headers=key | proxied).is_success
+        assert refusal(http.get("/v1/status", headers=key | {"Origin": "https://site.test"})) == (
+            403,
+            "forbidden_origin",
+        )
+
+
+def test_a_step_that_outlasts_the_server_gets_an_error_in_the_usual_form():
+    model = Stalling()
+    with ThreadPoolExecutor(1) as thread:
+        with serving(model) as http:
+            slow = thread.submit(
+                httpx2.post, f"{http.url}{new_episode(http)}/step", json={"action": "stall"}, timeout=60
+            )
+            until(lambda: model.stalled)
+        assert refusal(slow.result()) == (503, "shutting_down")

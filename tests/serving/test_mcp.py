@@ -78,7 +78,8 @@ def test_each_session_has_an_episode_which_ends_with_it(http):
 def test_a_tools_error_is_a_result_and_the_simulators_own_is_not(http):
     async def run():
         async with Client(f"{http.url}/mcp") as client:
-            assert (await client.call_tool("other")).is_error
+            with pytest.raises(MCPError, match="Unknown tool: other"):
+                await client.call_tool("other")
             with pytest.raises(MCPError, match="gave no observation"):
                 await add(client, "untagged")
             result = await client.call_tool("add_note", {"text": "a"})
