@@ -40,8 +40,8 @@ class Calibration(Settings):
     """The commands and tools of the training data."""
     unfamiliar: float = 0.1
     """The most confidence for any other action, and for an answer that opens as JSON and does not parse."""
-    leads: bool = True
-    """Where neither the model nor the logs are sure, the model's answers scored higher."""
+    leads: bool | None = None
+    """Whether the model's answers scored higher where the logs were unsure. None if the two were not compared."""
     turns: int = 0
     """How many held-out turns it was fitted on."""
 

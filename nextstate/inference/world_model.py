@@ -96,7 +96,9 @@ class PromptedModel(WorldModel):
         template = template or generator.prompting.template
         self.messages = Messages(template, generator.markup, generator.canonical_actions)
         self._calibration = generator.calibration or Calibration()
-        self.leads, trained = self._calibration.leads, generator.prompting
+        leads, trained = self._calibration.leads, generator.prompting
+        # Until it is measured, a small model that was trained from scratch is not trusted over the logs.
+        self.leads = not (trained.trained_here and trained.template == "compact") if leads is None else leads
         usual = trained.log_tokens if trained.trained_here else DEFAULT_LOG_TOKENS
         self.log_tokens = usual if log_tokens is None else log_tokens
         if trained.trained_here and self.log_tokens > usual:

@@ -32,6 +32,7 @@ from nextstate.model.lora import Adapted, add_lora, new_adapter
 from nextstate.model.weights import Initial, Weights, read_json
 from nextstate.progress import notice
 from nextstate.runs.folder import RunFolder
+from nextstate.runs.grounded import calibrate, index_logs, retrieval_for
 from nextstate.runs.preparing import check_pools, prepare_data, prepare_share
 from nextstate.runs.recipe import Recipe
 from nextstate.runs.report import evaluate_run
@@ -41,6 +42,7 @@ from nextstate.settings import STAGES, StageName
 from nextstate.stages.cpt import Cpt
 from nextstate.stages.gspo.prompts import Prompts
 from nextstate.stages.gspo.stage import Gspo
+from nextstate.stages.retrieval import Retrieval
 from nextstate.stages.sft.stage import Sft, TaughtSft
 from nextstate.stages.sft.teacher import Teaching
 from nextstate.stages.validation import Generating, Validation, choose_turns
@@ -52,7 +54,13 @@ def run_recipe(recipe: Recipe, out: Path) -> None:
         Prepared(folder.data).pool("test")  # if it is empty, say so before training
         for stage in STAGES:
             train_stage(recipe, stage, folder, world)
-        world.once(lambda: evaluate_run(out, recipe.eval, recipe.seed))
+        world.once(lambda: _conclude(recipe, folder))
+
+
+def _conclude(recipe: Recipe, run: RunFolder) -> None:
+    recipe = fit_to_data(recipe, data := Prepared(run.data))
+    calibrate(recipe, run, data)
+    evaluate_run(run.path, recipe.eval, recipe.seed)
 
 
 def train_one_stage(recipe: Recipe, stage: StageName, out: Path) -> None:
@@ -94,6 +102,8 @@ def open_run(recipe: Recipe, out: Path, world: Ranks, stages: Sequence[StageName
             if shown := unfinished if stages else adopted.stages:
                 DataSize.of(data).show(adopted, shown)
             check_pools(adopted, data, unfinished)
+            if adopted.grounding.enabled:
+                index_logs(adopted, run, data)
 
         world.once(begin)
         yield run
@@ -154,7 +164,10 @@ def train_stage(recipe: Recipe, name: StageName, run: RunFolder, world: Ranks) -
                 describe(folder, initial)
             write_checksums(folder)
 
-    with closing(make_stage(recipe, name, data, renderer, prompting.reasoning, run.path / name, world)) as stage:
+    retrieval = retrieval_for(recipe, run, data) if name != "cpt" else None
+    with closing(
+        make_stage(recipe, name, data, renderer, prompting.reasoning, run.path / name, world, retrieval)
+    ) as stage:
         weights = _pretrained(recipe, start) if start else _from_scratch(recipe, renderer)
         engine = make_engine(weights, settings, recipe.parallel, world)
         if world.first:
@@ -163,7 +176,7 @@ def train_stage(recipe: Recipe, name: StageName, run: RunFolder, world: Ranks) -
         if settings.validate_every:
             held_out = held_out_sample(data.pool("validation"), recipe.validation.trajectories, recipe.seed)
             generating = _generating(recipe, stage, held_out, renderer) if settings.scores else None
-            validation = Validation(held_out, renderer, initial, prompting, generating)
+            validation = Validation(held_out, renderer, initial, prompting, generating, retrieval)
         chosen = train(stage, engine, run.path / name, recipe.logging, describe, validation)
     world.once(lambda: export(chosen))
 
@@ -186,6 +199,7 @@ def _promptings(recipe: Recipe, name: StageName, start: Path | None, data: Prepa
         template=for_cpt(recipe.data.template) if name == "cpt" else recipe.data.template,
         reasoning=recipe.sft.reasoning and (name == "sft" or inherited),
         starts=common_starts(data.sample(100)),
+        log_tokens=(recipe.grounding.log_tokens or 0) if recipe.grounding.enabled and name != "cpt" else 0,
     )
     if start is None:
         return trained, trained
@@ -217,16 +231,23 @@ def _announce(work: str, engine: Engine) -> None:
 
 
 def make_stage(
-    recipe: Recipe, name: StageName, data: Prepared, renderer: Renderer, reasoning: bool, folder: Path, world: Ranks
+    recipe: Recipe,
+    name: StageName,
+    data: Prepared,
+    renderer: Renderer,
+    reasoning: bool,
+    folder: Path,
+    world: Ranks,
+    retrieval: Retrieval | None = None,
 ) -> Stage:
     if name == "cpt":
         return Cpt(data, recipe.cpt, recipe.seed)
     if name == "gspo":
-        prompts = Prompts(data.pool("rl"), renderer, recipe.gspo, recipe.seed, reasoning)
+        prompts = Prompts(data.pool("rl"), renderer, recipe.gspo, recipe.seed, reasoning, retrieval)
         return Gspo(prompts, recipe.judge, recipe.fingerprint("gspo"), folder, world)
     if recipe.sft.teacher.model:
-        return TaughtSft(_teaching(recipe, data, folder), renderer, world)
-    return Sft(data.pool("sft"), renderer, recipe.sft, recipe.seed)
+        return TaughtSft(_teaching(recipe, data, folder), renderer, world, retrieval)
+    return Sft(data.pool("sft"), renderer, recipe.sft, recipe.seed, retrieval)
 
 
 def teach_ahead(recipe: Recipe, run: RunFolder) -> None:
@@ -250,7 +271,8 @@ def make_engine(weights: Weights, settings: StageSettings, parallel: ParallelSet
 def _from_scratch(recipe: Recipe, renderer: Renderer) -> Weights:
     shape = recipe.model.shape.for_tokens(len(renderer.tokenizer))
     if not recipe.model.shape.states_context:
-        shape = shape.model_copy(update={"max_position_embeddings": recipe.data.max_tokens})
+        logged = (recipe.grounding.log_tokens or 0) if recipe.grounding.enabled else 0
+        shape = shape.model_copy(update={"max_position_embeddings": recipe.data.max_tokens + logged})
     return Initial(shape, recipe.seed, renderer.tokenizer.eos_token_id)
 
 

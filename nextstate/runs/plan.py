@@ -67,6 +67,7 @@ def preflight(recipe: Recipe, out: Path | None = None) -> Figures:
     attempt(lambda: check_files(recipe, Ranks(), unfinished))
     size: DataSize | None = attempt(lambda: _data_size(recipe, run, unfinished, problems, warnings))
     if size:
+        recipe = size.sized(recipe)
         warnings += size.warnings(recipe, unfinished)
     measured = Path(recipe.plan.measured).expanduser() if recipe.plan.measured else out
     if recipe.plan.measured and not any(Path(recipe.plan.measured).expanduser().glob("*/metrics.jsonl")):

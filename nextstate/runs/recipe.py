@@ -18,7 +18,15 @@ from nextstate.hashing import hex_digest
 from nextstate.model.config import ModelSettings
 from nextstate.scoring.settings import JudgeSettings
 from nextstate.settings import STAGES, Settings, StageName
-from nextstate.stages.settings import CptSettings, GspoSettings, PlanSettings, SftSettings, ValidationSettings
+from nextstate.stages.settings import (
+    CptSettings,
+    GroundingSettings,
+    GspoSettings,
+    PlanSettings,
+    SftSettings,
+    SizingSettings,
+    ValidationSettings,
+)
 
 # A wheel carries the checkout's configs/ inside the package.
 _PACKAGE = Path(__file__).parents[1]
@@ -47,6 +55,8 @@ class Recipe(Settings):
     sft: SftSettings = SftSettings()
     gspo: GspoSettings = GspoSettings()
     validation: ValidationSettings = ValidationSettings()
+    grounding: GroundingSettings = GroundingSettings()
+    sizing: SizingSettings = SizingSettings()
     judge: JudgeSettings = JudgeSettings()
     eval: EvalSettings = EvalSettings()
     logging: LoggingSettings = LoggingSettings()
@@ -85,6 +95,10 @@ class Recipe(Settings):
         names = list(stages)
         selecting = [name for name in names if self.stage(name).selects]
         sections = {"seed", "data", "model", *names, *(["validation"] if selecting else [])}
+        if {"sft", "gspo"} & sections:
+            sections |= {
+                name for name, used in (("grounding", self.grounding.enabled), ("sizing", self.sizing.tokens)) if used
+            }
         watched = {f"{name}.{key}" for name in names if name not in selecting for key in _VALIDATION_KEYS}
         bound = {
             key: value

@@ -13,6 +13,8 @@ from nextstate.settings import StageName
 from nextstate.stages.order import draw_rates
 
 MANY_EPOCHS = 10
+_SHORTEST = 64  # tokens, for an answer or for logged turns
+_BUDGET_USED = 0.7  # whole logged turns seldom fill their budget
 FEW_VALIDATION_TRAJECTORIES = 10
 POOL_OF: dict[StageName, Pool] = {"cpt": "cpt", "sft": "sft", "gspo": "rl"}
 
@@ -70,10 +72,34 @@ class DataSize:
             document = self.document_tokens / (self.documents or 1)
             return max(document, recipe.cpt.batch_tokens + document / 2)
         if name == "sft":  # with reasoning, each observation is in both the trunk and its branch
-            return recipe.sft.batch_trajectories * self.trajectory_tokens * (1 + recipe.sft.reasoning)
+            return recipe.sft.batch_trajectories * self._tree_tokens(recipe)
         gspo = recipe.gspo
         prompt = min(self.trajectory_tokens / 2, gspo.max_prompt_tokens)
         return gspo.prompts * (prompt + gspo.group_size * min(self.turn_tokens, gspo.max_new_tokens))
+
+    def _tree_tokens(self, recipe: Recipe) -> float:
+        """One trajectory in SFT. With reasoning or logged turns, an observation is in the trunk and in a branch."""
+        grounding = recipe.grounding
+        shown = (1 - grounding.left_out) * bool(grounding.enabled and grounding.log_tokens)
+        logged = shown * _BUDGET_USED * (grounding.log_tokens or 0) / max(1, self.turn_tokens)
+        return self.trajectory_tokens * (1 + max(recipe.sft.reasoning, shown) + logged)
+
+    def sized(self, recipe: Recipe) -> Recipe:
+        """Fill in what the recipe leaves to the data: `grounding.log_tokens`, and all that `sizing` decides."""
+
+        def turns(count: int, most: int) -> int:
+            return max(_SHORTEST, min(most, 16 * math.ceil(count * self.turn_tokens / 16)))
+
+        if recipe.grounding.enabled and recipe.grounding.log_tokens is None:
+            recipe = _with(recipe, grounding={"log_tokens": turns(3, recipe.data.max_tokens // 8)})
+        if not (recipe.sizing.tokens and self.trajectory_tokens):
+            return recipe
+        batch = max(1, round(recipe.parallel.micro_batch_tokens / self._tree_tokens(recipe)))
+        steps = math.ceil(recipe.sizing.tokens / (batch * self._tree_tokens(recipe))) if recipe.sft.steps else 0
+        answer = {"max_new_tokens": turns(4, recipe.data.max_tokens // 4)}
+        return _with(
+            recipe, sft={"batch_trajectories": batch, "steps": steps, "epochs": None}, gspo=answer, eval=answer
+        )
 
     def steps(self, recipe: Recipe, name: StageName) -> int:
         settings = recipe.stage(name)
@@ -88,7 +114,10 @@ class DataSize:
         return self.steps(recipe, name) / length if length else None
 
     def show(self, recipe: Recipe, stages: Sequence[StageName]) -> None:
-        """Print each stage's length, and the warnings."""
+        """Print what the data decided, each stage's length, and the warnings."""
+        given, recipe = recipe.flat(), self.sized(recipe)
+        if chosen := [f"{key}={value}" for key, value in recipe.flat().items() if value not in (given[key], None)]:
+            notice(f"Chosen for turns of {self.turn_tokens:,.0f} tokens on average: {', '.join(chosen)}")
         for name in stages:
             steps, epochs = self.steps(recipe, name), describe_epochs(self.epochs(recipe, name))
             notice(
@@ -107,7 +136,8 @@ class DataSize:
             )
         for name in stages:
             settings, epochs = recipe.stage(name), self.epochs(recipe, name)
-            if epochs and epochs > MANY_EPOCHS and not (settings.epochs and settings.selects):
+            renamed = name == "sft" and recipe.grounding.enabled and recipe.grounding.renamed
+            if epochs and epochs > MANY_EPOCHS and not ((settings.epochs or renamed) and settings.selects):
                 found.append(
                     f"{name} makes {describe_epochs(epochs)} passes over its data, so it will probably memorise it. "
                     f"Add data, or set {name}.epochs to a few"
@@ -131,6 +161,12 @@ class DataSize:
         return found
 
 
+def _with(recipe: Recipe, **sections: Mapping[str, object]) -> Recipe:
+    return recipe.model_copy(
+        update={name: getattr(recipe, name).model_copy(update=keys) for name, keys in sections.items()}
+    )
+
+
 def describe_epochs(epochs: float | None) -> str:
     return "?" if epochs is None else f"{epochs:,.0f}" if epochs >= 100 else f"{epochs:.3g}"
 
@@ -139,6 +175,8 @@ def fit_to_data(recipe: Recipe, data: Prepared) -> Recipe:
     """The recipe as it is trained: with steps in place of epochs, and without validation if that has no data."""
     if not data.size("validation"):
         recipe = recipe.without_validation()
+    if recipe.grounding.enabled or recipe.sizing.tokens:
+        recipe = DataSize.of(data).sized(recipe)
     if not (by_epochs := [name for name in recipe.stages if recipe.stage(name).epochs]):
         return recipe
     size = DataSize.of(data)

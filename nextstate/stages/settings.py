@@ -1,4 +1,4 @@
-"""The recipe's `[cpt]`, `[sft]`, `[gspo]`, `[validation]` and `[plan]` sections."""
+"""The recipe's sections for the stages, and for their validation, grounding, sizing and planning."""
 
 import re
 from typing import Annotated, Literal, Self
@@ -159,6 +159,22 @@ class ValidationSettings(Settings):
     """The most turns that one rank generates at once, which bounds the memory of their keys and values."""
     reward: str = Field("", pattern=f"^({FUNCTION})?$")
     """Your own function, which then decides the score. Default: in GSPO, `gspo.reward` if that is a function."""
+
+
+class GroundingSettings(Settings):
+    enabled: bool = False
+    """Show SFT and GSPO the nearest logged turns of other tasks, and keep the logs in the run folder."""
+    log_tokens: NonNegativeInt | None = None
+    """The budget for those turns. Default: three times the mean turn, up to an eighth of `data.max_tokens`."""
+    left_out: float = Field(0.2, ge=0, le=1)
+    """The share of turns that are shown none, so that the model also works without logs."""
+    renamed: float = Field(0.0, ge=0, le=1)
+    """The share of SFT's trajectories whose rare words and ids are replaced, so that it cannot learn them by heart."""
+
+
+class SizingSettings(Settings):
+    tokens: NonNegativeInt = 0
+    """If set, SFT trains on about this many tokens, and the data decides its batch and the longest answers."""
 
 
 class PlanSettings(Settings):

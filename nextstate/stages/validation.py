@@ -18,9 +18,11 @@ from nextstate.data.rendering import Renderer
 from nextstate.data.trajectory import Trajectory
 from nextstate.engine.engine import Engine
 from nextstate.inference.generator import GenerationRequest, Generator
+from nextstate.model.forest import Sample
 from nextstate.scoring.judge import Case, OfflineJudge
 from nextstate.scoring.reward import RewardFunction
 from nextstate.scoring.rubric import overall
+from nextstate.stages.retrieval import Retrieval
 from nextstate.stages.sampling import EngineGenerator
 from nextstate.stages.sft.stage import observation_samples
 
@@ -41,6 +43,29 @@ class Generating:
 
 
 @dataclass(frozen=True)
+class _Asking:
+    """How one model is prompted."""
+
+    renderer: Renderer
+    reasoning: bool
+    retrieval: Retrieval | None
+
+    def samples(self, trajectory: Trajectory) -> list[Sample]:
+        logged = [self._logged(trajectory, turn) for turn in range(len(trajectory.turns))]
+        return observation_samples(trajectory, self.renderer, self.reasoning, logged)
+
+    def prompts(self, turns: Turns) -> Iterable[list[int]]:
+        previous = None
+        for trajectory, turn in turns:
+            if trajectory is not previous:
+                previous, history = trajectory, self.renderer.history(trajectory)
+            yield self.renderer.prompt(history, turn, self.reasoning, self._logged(trajectory, turn))
+
+    def _logged(self, trajectory: Trajectory, turn: int) -> str:
+        return self.retrieval.shown(trajectory, turn, self.renderer) if self.retrieval else ""
+
+
+@dataclass(frozen=True)
 class Validation:
     trajectories: Sequence[Trajectory]
     renderer: Renderer
@@ -48,19 +73,21 @@ class Validation:
     """How the model that the stage starts from is prompted."""
     trained: Prompting
     generating: Generating | None = None
+    retrieval: Retrieval | None = None
 
     def __call__(self, engine: Engine, step: int) -> dict[str, float]:
         prompting = self.trained if step else self.start
         renderer = self.renderer.using(prompting.template)
-        figures = self._loss(engine, renderer, prompting.reasoning)
-        return figures | _scores(self.generating, engine, renderer, prompting.reasoning) if self.generating else figures
+        asking = _Asking(renderer, prompting.reasoning, self.retrieval if prompting.log_tokens else None)
+        figures = self._loss(engine, asking)
+        return figures | _scores(self.generating, engine, asking) if self.generating else figures
 
-    def _loss(self, engine: Engine, renderer: Renderer, reasoning: bool) -> dict[str, float]:
+    def _loss(self, engine: Engine, asking: _Asking) -> dict[str, float]:
         nats, tokens = defaultdict[str, float](float), defaultdict[str, int](int)
         size = max(_TRAJECTORIES_AT_ONCE, engine.world.size)
         for start in range(0, len(self.trajectories), size):
             batch = self.trajectories[start : start + size]
-            trees = [observation_samples(trajectory, renderer, reasoning) for trajectory in batch]
+            trees = list(map(asking.samples, batch))
             for trajectory, turns in zip(batch, engine.logprobs(trees, 1.0), strict=True):
                 nats[trajectory.domain] -= math.fsum(turn.sum().item() for turn in turns)
                 tokens[trajectory.domain] += sum(map(len, turns))
@@ -82,15 +109,15 @@ def choose_turns(
     return [(trajectories[place], turn) for place, turn in sorted(chosen)]
 
 
-def _scores(how: Generating, engine: Engine, renderer: Renderer, reasoning: bool) -> dict[str, float]:
+def _scores(how: Generating, engine: Engine, asking: _Asking) -> dict[str, float]:
     """Decode greedily, with each rank taking a run of the turns."""
     world = engine.world
-    generator = how.servers(engine) if how.servers else EngineGenerator(engine, renderer, reasoning)
+    generator = how.servers(engine) if how.servers else EngineGenerator(engine, asking.renderer, asking.reasoning)
     rows: list[dict[str, float]] = []
     for start in range(0, len(how.turns), how.batch_turns * world.size):
         batch = how.turns[start : start + how.batch_turns * world.size]
         own = batch[len(batch) * world.rank // world.size : len(batch) * (world.rank + 1) // world.size]
-        rows += chain(*world.together(partial(_mark, how, generator, renderer, reasoning, own)))
+        rows += chain(*world.together(partial(_mark, how, generator, asking, own)))
     figures: dict[str, float] = {}
     for name in ("score", "exact", *(["reward"] if how.reward else [])):
         domains = defaultdict[str, list[float]](list)
@@ -100,18 +127,14 @@ def _scores(how: Generating, engine: Engine, renderer: Renderer, reasoning: bool
     return figures | {f"validation_{name}": fmean(row[name] for row in rows) for name in ("untagged", "failures")}
 
 
-def _mark(
-    how: Generating, generator: Generator, renderer: Renderer, reasoning: bool, turns: Turns
-) -> list[dict[str, float]]:
+def _mark(how: Generating, generator: Generator, asking: _Asking, turns: Turns) -> list[dict[str, float]]:
     """A missing answer, a refused request and a failed judgement all score 0."""
     judge, rows = OfflineJudge(), {}
-    requests = (
-        GenerationRequest((), how.max_new_tokens, tokens=prompt) for prompt in _prompts(turns, renderer, reasoning)
-    )
+    requests = (GenerationRequest((), how.max_new_tokens, tokens=prompt) for prompt in asking.prompts(turns))
     for index, answer in list(
         generator.generate(requests)
     ):  # all first: a reward that raises must not strand other ranks
-        case = Case(*turns[index], renderer.read(answer.tokens, reasoning).observation)
+        case = Case(*turns[index], asking.renderer.read(answer.tokens, asking.reasoning).observation)
         marks = judge.submit(case).result()
         reward = how.reward(case) if how.reward and case.prediction is not None else 0.0
         rows[index] = {
@@ -122,14 +145,6 @@ def _mark(
             "failures": float(bool(answer.error) or reward is None),
         }
     return [rows[index] for index in range(len(turns))]
-
-
-def _prompts(turns: Turns, renderer: Renderer, reasoning: bool) -> Iterable[list[int]]:
-    previous = None
-    for trajectory, turn in turns:
-        if trajectory is not previous:
-            previous, history = trajectory, renderer.history(trajectory)
-        yield renderer.prompt(history, turn, reasoning)
 
 
 def _by_domain(name: str, values: dict[str, float]) -> dict[str, float]:

@@ -10,6 +10,7 @@ from nextstate.data.trajectory import Trajectory
 from nextstate.inference.generator import GenerationRequest
 from nextstate.scoring.judge import Case
 from nextstate.stages.order import draw_rates, take
+from nextstate.stages.retrieval import Retrieval
 from nextstate.stages.settings import GspoSettings
 
 
@@ -28,6 +29,7 @@ class Prompts:
     settings: GspoSettings
     seed: int
     reasoning: bool
+    retrieval: Retrieval | None = None
 
     def draw(self, step: int, position: int) -> tuple[list[Prompt], int]:
         """A step's prompts, and the position after them."""
@@ -40,7 +42,10 @@ class Prompts:
                 fitting = max(1, bisect_right(history.asked, settings.max_prompt_tokens))
                 count = min(settings.turns, fitting, settings.prompts - len(prompts))
                 for turn in sorted(chance.sample(range(fitting), count)):
-                    tokens = self.renderer.prompt(history, turn, self.reasoning)
+                    logged = (
+                        self.retrieval and self.retrieval.for_turns(trajectory, [turn], self.renderer, chance)[turn]
+                    )
+                    tokens = self.renderer.prompt(history, turn, self.reasoning, logged or "")
                     prompts.append(Prompt(trajectory, turn, tokens, chance.getrandbits(62)))
         return prompts, position
 

@@ -1,0 +1,102 @@
+"""What makes a run a simulator: the indexes of its logs, and the fit of its model's confidence."""
+
+import random
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from statistics import fmean
+
+from nextstate.data.importers import sources
+from nextstate.data.pools import held_out_sample, task_hash
+from nextstate.data.prepared import Prepared
+from nextstate.data.settings import Pool
+from nextstate.data.trajectory import Trajectory
+from nextstate.evaluation.results import TurnResult, every_turn, predict_and_judge
+from nextstate.grounding.opening import RUN_LOGS, TRAINING_LOGS
+from nextstate.inference.calibration import Calibration
+from nextstate.inference.opening import open_generator
+from nextstate.inference.world_model import PromptedModel, Query
+from nextstate.progress import notice
+from nextstate.runs.folder import RunFolder
+from nextstate.runs.recipe import Recipe
+from nextstate.scoring.judge import OfflineJudge
+from nextstate.settings import STAGES
+from nextstate.stages.retrieval import Retrieval
+
+_TRAINING_POOLS: tuple[Pool, ...] = ("cpt", "sft", "rl")
+_CALIBRATION_TURNS = 600
+_LEAD = 2
+"""The points by which a model's guesses must beat those of the logs, since few validation turns decide it."""
+
+
+def index_logs(recipe: Recipe, run: RunFolder, data: Prepared) -> None:
+    """Index the training pools, for training and the report, and all of the sources, for use as a simulator."""
+    from nextstate.grounding.logs import Logs
+
+    def everything() -> Iterator[Trajectory]:
+        names = [*recipe.data.sources, *map(str, run.recordings(recipe).values())]
+        for source in chain.from_iterable(map(sources.resolve, names)):
+            read = sources.read(source, sources.ImportOptions(), sources.Tally())
+            yield from (each for each in read if recipe.data.simulated or not each.simulated)
+
+    pools = chain.from_iterable(data.pool(name) for name in _TRAINING_POOLS if data.size(name))
+    for name, trajectories in ((TRAINING_LOGS, pools), (RUN_LOGS, everything())):
+        # Until training has started, the data may still change.
+        if not (Logs.is_stored(run.path / name) and any(map(run.started, STAGES))):
+            Logs.build(trajectories, run.path / name)
+
+
+def retrieval_for(recipe: Recipe, run: RunFolder, data: Prepared) -> Retrieval | None:
+    if not recipe.grounding.enabled:
+        return None
+    from nextstate.grounding.logs import Logs
+
+    return Retrieval(Logs.load(run.path / TRAINING_LOGS), recipe.grounding, data.sample(300))
+
+
+def calibrate(recipe: Recipe, run: RunFolder, data: Prepared) -> None:
+    """Fit the last stage's confidence on the validation pool, unless that is empty or the fit exists."""
+    folder = next((run.model(stage) for stage in reversed(STAGES) if run.finished(stage)), None)
+    if not folder or not data.size("validation") or Calibration.read(folder):
+        return
+    queries = every_turn(held_out_sample(data.pool("validation"), recipe.validation.trajectories, recipe.seed), 0)
+    chosen = random.Random(recipe.seed).sample(range(len(queries)), min(len(queries), _CALIBRATION_TURNS))
+    queries, from_logs = [queries[place] for place in sorted(chosen)], list[TurnResult]()
+    if recipe.grounding.enabled:
+        queries, from_logs = _left_to_the_model(queries, run.path / TRAINING_LOGS)
+    with open_generator(folder) as generator:
+        generator.name = "its confidence"
+        results = predict_and_judge(
+            PromptedModel(generator), queries, OfflineJudge(), 0, recipe.validation_answer_tokens
+        )
+    rows = [
+        (each.turn.action, each.answer.observation, each.answer.likelihood, each.passed)
+        for each in results
+        if each.answer.observation is not None and each.answer.likelihood
+    ]
+    fitted = Calibration.fit((turn.action for each in data.sample(1000) for turn in each.turns), rows)
+    if recipe.grounding.enabled:
+        # The logs answer where the model's answer is unusable, so those turns count for neither.
+        gains = [
+            ours.score - logs.score for ours, logs in zip(results, from_logs, strict=True) if ours.answer.likelihood
+        ]
+        fitted = fitted.model_copy(update={"leads": bool(gains) and fmean(gains) > _LEAD})
+        notice(f"Where neither is sure, {'the model answers' if fitted.leads else 'the logs answer'}.")
+    fitted.write(folder)
+
+
+def _left_to_the_model(queries: list[Query], index: Path) -> tuple[list[Query], list[TurnResult]]:
+    """The queries that the logs are unsure of, with their logged turns, and how the logs do on them."""
+    from nextstate.grounding.answers import Grounding
+    from nextstate.grounding.grounded_model import SURE, GroundedModel, nearest
+    from nextstate.grounding.logs import Logs
+
+    logs = Logs.load(index)
+    results = predict_and_judge(GroundedModel(Grounding(logs), held_out=True), queries, OfflineJudge())
+    unsure = [each for each in results if (each.answer.confidence or 0) < SURE]
+    asked = [
+        replace(query, logged=nearest(logs, query.trajectory, query.turn, task_hash(query.trajectory)))
+        for query in (each.query for each in unsure)
+    ]
+    return asked, unsure

@@ -1,0 +1,128 @@
+"""Training with retrieval: the logged turns that follow an action in its prompt, and renamed copies of small data.
+
+Logged turns go in the turn's own branch of the forest, so history stays shared. They come from other training tasks
+only. A model learns a few hundred episodes by heart, so some samples have their rare words and ids replaced, in the
+episode and in its logged turns alike. The model can then get those right only by copying them.
+"""
+
+import re
+import string
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable, Sequence
+from dataclasses import replace
+from random import Random
+from typing import TYPE_CHECKING
+
+from nextstate.data.actions import kind_of
+from nextstate.data.messages import Evidence
+from nextstate.data.pools import task_hash
+from nextstate.data.rendering import Renderer
+from nextstate.data.trajectory import Trajectory
+from nextstate.stages.settings import GroundingSettings
+
+if TYPE_CHECKING:
+    from nextstate.grounding.logs import Logs
+
+# Dates and times match first, and stay. Text is often JSON, where `\nword` is a new line and a word.
+_VALUE = re.compile(r"\d{4}-\d\d-\d\d|\d\d:\d\d(?::\d\d)?|\\(?:u[0-9a-fA-F]{4}|.)|(?P<value>[A-Za-z0-9]{3,})")
+_COMMON_SHARE, _COMMON_TASKS = 0.1, 3
+_REMEMBERED_TURNS = 50_000
+
+
+class Retrieval:
+    def __init__(self, logs: "Logs", settings: GroundingSettings, sample: Iterable[Trajectory]):
+        """`logs` hold the training tasks alone. `sample` shows which of their words are rare."""
+        self._logs, self._settings, self._rare = logs, settings, RareValues(sample if settings.renamed else ())
+        self._found: dict[tuple[str, int, str], list[Evidence]] = {}
+
+    def shown(self, trajectory: Trajectory, turn: int, renderer: Renderer) -> str:
+        """The text that follows a turn's action when the model is in use."""
+        return self._text(self._nearest(trajectory, turn), renderer)
+
+    def draw(self, trajectory: Trajectory, renderer: Renderer, chance: Random) -> tuple[Trajectory, list[str]]:
+        """One training sample: the trajectory or a renamed copy, and the text after each action, if any."""
+        turns, settings = range(len(trajectory.turns)), self._settings
+        logged = [[] if chance.random() < settings.left_out else self._nearest(trajectory, turn) for turn in turns]
+        if chance.random() < settings.renamed:
+            trajectory, logged = self._rare.renamed(trajectory, logged, chance)
+        return trajectory, [self._text(each, renderer) for each in logged]
+
+    def for_turns(self, trajectory: Trajectory, turns: Container[int], renderer: Renderer, chance: Random) -> list[str]:
+        """The text after each action, for training on these turns alone. Nothing is renamed."""
+        shown = [turn in turns and chance.random() >= self._settings.left_out for turn in range(len(trajectory.turns))]
+        return [self.shown(trajectory, turn, renderer) if wanted else "" for turn, wanted in enumerate(shown)]
+
+    def _nearest(self, trajectory: Trajectory, turn: int) -> list[Evidence]:
+        from nextstate.grounding.grounded_model import nearest  # its libraries are slow to import
+
+        if not self._settings.log_tokens:
+            return []
+        if (key := (trajectory.id, turn, trajectory.turns[turn].action)) not in self._found:
+            if len(self._found) >= _REMEMBERED_TURNS:
+                self._found.clear()
+            self._found[key] = nearest(self._logs, trajectory, turn, task_hash(trajectory))
+        return self._found[key]
+
+    def _text(self, turns: Sequence[Evidence], renderer: Renderer) -> str:
+        return renderer.messages.logged(turns, self._settings.log_tokens or 0, lambda text: len(renderer.encode(text)))
+
+
+class RareValues:
+    """The words and ids that few tasks share. They are taken for data, and the rest for the environment's own text."""
+
+    def __init__(self, trajectories: Iterable[Trajectory]):
+        tasks, self._common = defaultdict[int, set[str]](set), set[str]()
+        for trajectory in trajectories:
+            self._common.update(_values(f"{trajectory.action_space} {trajectory.tools}"))
+            for turn in trajectory.turns:
+                self._common.update(_values(kind_of(turn.action)))
+                tasks[task_hash(trajectory)].update(_values(f"{turn.action} {turn.observation}"))
+        uses = Counter(value for values in tasks.values() for value in values)
+        least = max(_COMMON_TASKS, _COMMON_SHARE * len(tasks))
+        self._common.update(value for value, count in uses.items() if count >= least)
+        self._words = defaultdict[str, list[str]](list)
+        for word in sorted(uses.keys() - self._common):
+            if word.isalpha():
+                self._words[_case(word)].append(word)
+
+    def renamed(
+        self, trajectory: Trajectory, logged: list[list[Evidence]], chance: Random
+    ) -> tuple[Trajectory, list[list[Evidence]]]:
+        """Replace each rare value by another of its shape, the same one everywhere. Distinct values stay distinct."""
+        new: dict[str, str] = {}
+        taken = set[str]()
+
+        def swap(found: re.Match[str]) -> str:
+            if not (value := found["value"]) or value in self._common:
+                return found[0]
+            if value not in new:
+                others = (self._like(value, chance, attempt) for attempt in range(100))
+                new[value] = next(
+                    (other for other in others if other not in taken and other not in self._common), value
+                )
+                taken.add(new[value])
+            return new[value]
+
+        def fields(item: object, *names: str) -> dict[str, str]:
+            return {name: _VALUE.sub(swap, getattr(item, name)) for name in names}
+
+        texts = ("action", "observation", "state", "instruction", "reasoning")
+        turns = [turn.model_copy(update={**fields(turn, *texts), "verifier": None}) for turn in trajectory.turns]
+        copy = trajectory.model_copy(update={**fields(trajectory, "initial_state", "instruction"), "turns": turns})
+        return copy, [[replace(turn, **fields(turn, "action", "observation")) for turn in each] for each in logged]  # type: ignore[arg-type]
+
+    def _like(self, value: str, chance: Random, attempt: int) -> str:
+        """Another rare word if it is a word, which costs few tokens. Otherwise random characters of the same kinds."""
+        if value.isalpha() and attempt < 3 and (words := self._words.get(_case(value))):
+            return chance.choice(words)
+        kinds = (string.digits, string.ascii_lowercase, string.ascii_uppercase)
+        drawn = "".join(chance.choice(next(kind for kind in kinds if character in kind)) for character in value)
+        return drawn if drawn[0] != "0" else value[0] + drawn[1:]  # a number gains no leading zero
+
+
+def _values(text: str) -> set[str]:
+    return {found["value"] for found in _VALUE.finditer(text) if found["value"]}
+
+
+def _case(word: str) -> str:
+    return "upper" if word.isupper() else "title" if word[0].isupper() else "lower"
