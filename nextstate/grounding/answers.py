@@ -12,7 +12,7 @@ from nextstate.grounding.calls import read_call
 from nextstate.grounding.candidates import Candidate, Question
 from nextstate.grounding.failures import Fault, check_errors
 from nextstate.grounding.handlers import Handler, check_handlers, run_handler
-from nextstate.grounding.history import History, tool_key
+from nextstate.grounding.history import History, failed, tool_key
 from nextstate.grounding.library import LoggedRows
 from nextstate.grounding.logs import Logs
 from nextstate.grounding.ranking import features
@@ -72,7 +72,14 @@ class Grounding:
             candidates = list(question.found.values()) or gather(question)
             rates = self.logs.manifest.ranker.rate(features(question, candidates), [each.rule for each in candidates])
             answers = [_grounded(question, each, *rate) for each, rate in zip(candidates, rates, strict=True)]
-        return sorted(answers, key=lambda answer: (not answer.settled, -answer.closeness))
+        has_state = any("state" in candidate.support for candidate in candidates)
+
+        def order(answer: Grounded) -> tuple[bool, bool, float]:
+            """A call that the rules of state can carry out does not get an error that is probably wrong."""
+            is_guess = answer.confidence < 0.5 and answer.source == "derived"
+            return not answer.settled, has_state and is_guess and failed(answer.observation), -answer.closeness
+
+        return sorted(answers, key=order)
 
     def _history(self, trajectory: Trajectory, turn: int, excluded: int | None) -> History:
         """Go on from the longest beginning of this episode that was answered before. After a rewind, start anew."""
