@@ -87,6 +87,7 @@ class Index:
             )
             if folder:
                 (folder / "words").mkdir()
+        self._sql.execute("SELECT 1 FROM turns LIMIT 1")  # a damaged file fails here, and not in a step
         self._words = tantivy.Index(self._schema, path=str(folder / "words") if folder else None)
         self._words.config_reader("manual")
         self._lock = threading.Lock()

@@ -1,6 +1,7 @@
 """Logs, opened for grounding: their index is built once, stored, and rebuilt when they change."""
 
 import json
+import sqlite3
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,6 +25,8 @@ from nextstate.grounding.library import Library, nearness, overlap
 from nextstate.hashing import hex_digest
 from nextstate.machine import cache_folder
 from nextstate.progress import notice
+
+_UNUSABLE = (ValueError, OSError, sqlite3.Error)
 
 
 @dataclass(frozen=True)
@@ -65,8 +68,12 @@ class Logs:
         folder.parent.mkdir(parents=True, exist_ok=True)
         # Processes that start together build the index once.
         with FileLock(folder.with_name(f".{folder.name}.lock")):
-            if _header(folder) != (VERSION, stamp):
-                _store(_read(found, names), folder, stamp)
+            if _header(folder) == (VERSION, stamp):
+                try:
+                    return cls(folder)
+                except _UNUSABLE as error:
+                    notice(f"The index in {folder} is damaged, and is built again: {error}")
+            _store(_read(found, names), folder, stamp)
             return cls(folder)
 
     @classmethod
@@ -83,10 +90,16 @@ class Logs:
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        """A stored index. One that another release built is built again in the cache, from the episodes beside it."""
+        """A stored index. One that cannot be used as it is gets built again in the cache, from its episodes."""
         if not cls.is_stored(folder):
             raise UserError(f"{folder} holds no index of logs")
-        return cls(folder) if _header(folder)[0] == VERSION else cls.open([folder / EPISODES])
+        try:
+            if _header(folder)[0] == VERSION:
+                return cls(folder)
+        except _UNUSABLE as error:
+            # tantivy takes a lock in the folder, so it cannot open a read-only one.
+            notice(f"The index in {folder} cannot be opened, so a copy in the cache is used: {error}")
+        return cls.open([folder / EPISODES])
 
     @staticmethod
     def is_stored(folder: Path) -> bool:
@@ -160,7 +173,12 @@ def _header(folder: Path) -> tuple[object, object]:
 
 
 def _store(trajectories: Iterable[Trajectory], folder: Path, stamp: str = "") -> None:
-    if folder.exists() and not (folder / EPISODES).is_file() and (folder.is_file() or any(folder.iterdir())):
+    if (
+        folder.exists()
+        and not (folder / "turns.sqlite").is_file()
+        and not Logs.is_stored(folder)
+        and (folder.is_file() or any(folder.iterdir()))
+    ):
         raise UserError(f"{folder} holds other files, so the index of the logs cannot go there. Name a new folder")
     with atomic_path(folder) as scratch:
         build_index(trajectories, scratch, stamp)

@@ -1,8 +1,8 @@
 """Which candidate is best, and how likely it is to be right. Both are learned from the logs themselves.
 
 Logged turns are answered as if new, without their own task's logs, and each candidate is compared with the truth.
-Two models of boosted trees learn from that: one how close a candidate comes, and one whether it is right. Both only
-correct the fixed odds in `RULES`, so logs too small to learn from still get sensible answers.
+Boosted trees learn from that whether a candidate is right, how close it comes, and how much closer than its rivals.
+They correct the fixed odds in `RULES`, so logs too small to learn from still get sensible answers.
 """
 
 import re
@@ -25,9 +25,9 @@ _FEWEST_TURNS = 40
 """With fewer turns to learn from, no trees are grown."""
 _FEWEST_OF_A_RULE = 10
 """A rule that gave fewer candidates than this keeps its fixed odds, moved by those few."""
-_TREES = {"objective": "cross_entropy", "learning_rate": 0.08, "num_leaves": 16, "min_data_in_leaf": 20}
+_TREES = {"learning_rate": 0.08, "num_leaves": 16, "min_data_in_leaf": 20, "feature_pre_filter": False}
 _TREES |= {"lambda_l2": 3, "feature_fraction": 0.7, "max_bin": 63, "num_threads": 1, "seed": 0, "verbosity": -1}
-_ROUNDS = 100
+_ROUNDS = 120
 _TOKEN = re.compile(r"\w+|[^\w\s]")
 _COUNTED = ("replay", "same_screen", "same_action", "same_story", "same_shape")
 
@@ -118,10 +118,40 @@ def _bags(text: str) -> tuple[Counter[str], frozenset[tuple[str, str]]]:
     return Counter(tokens), frozenset(pairwise(["", *filter(str.isalnum, tokens), ""]))
 
 
+class Trees(BaseModel):
+    """Boosted trees that add to the fixed log-odds."""
+
+    text: str
+    """In LightGBM's format."""
+    offset: float = 0.0
+    """Trees learn nothing from labels that are all the same, so the mean is fitted apart."""
+
+    @classmethod
+    def for_odds(cls, rows: np.ndarray, labels: np.ndarray) -> "Trees":
+        offsets, fixed = np.linspace(-8, 8, 65), rows[:, 0].astype(float)
+        offset = min(offsets, key=lambda offset: abs(_sigmoid(fixed + offset).sum() - labels.sum()))
+        return cls(text=_grow(rows, labels, fixed + offset, objective="cross_entropy"), offset=offset)
+
+    @classmethod
+    def for_advantage(cls, rows: np.ndarray, labels: np.ndarray, groups: np.ndarray) -> "Trees":
+        """Least squares on the differences within a group, so that no split is spent on how hard a turn is."""
+
+        def gradients(predicted: np.ndarray, _: object) -> tuple[np.ndarray, np.ndarray]:
+            errors = predicted - labels
+            return errors - (np.bincount(groups, errors) / np.bincount(groups))[groups], np.ones_like(errors)
+
+        return cls(text=_grow(rows, labels, None, objective=gradients, extra_trees=True, num_leaves=31))
+
+    @cached_property
+    def _booster(self) -> Any:
+        return _lightgbm().Booster(model_str=self.text)
+
+    def predict(self, rows: np.ndarray) -> np.ndarray:
+        return self.offset + self._booster.predict(rows, raw_score=True, num_threads=1)
+
+
 class Ranker(BaseModel):
-    closeness_trees: str = ""
-    right_trees: str = ""
-    """Both in LightGBM's text format."""
+    trees: dict[str, Trees] = {}
     outcomes: dict[str, tuple[int, int]] = {}
     """By rule: how many of its candidates were right, and how many it gave."""
 
@@ -134,40 +164,40 @@ class Ranker(BaseModel):
         if len(trials) < _FEWEST_TURNS:
             return cls(outcomes=outcomes)
         rows = np.concatenate([trial.features for trial in trials])
-        return cls(
-            closeness_trees=_grow(rows, np.concatenate([trial.closeness for trial in trials])),
-            right_trees=_grow(rows, np.concatenate([trial.right for trial in trials])),
-            outcomes=outcomes,
-        )
-
-    @cached_property
-    def _boosters(self) -> list[Any]:
-        return [_lightgbm().Booster(model_str=trees) for trees in (self.closeness_trees, self.right_trees)]
+        close = np.concatenate([trial.closeness for trial in trials])
+        groups = np.repeat(np.arange(len(trials)), [len(trial.rules) for trial in trials])
+        trees = {
+            "right": Trees.for_odds(rows, np.concatenate([trial.right for trial in trials]).astype(float)),
+            "closeness": Trees.for_odds(rows, close),
+            "advantage": Trees.for_advantage(rows, close, groups),
+        }
+        return cls(trees=trees, outcomes=outcomes)
 
     def rate(self, rows: np.ndarray, rules: Sequence[str]) -> list[tuple[float, float]]:
         """Each candidate's expected closeness, and the probability that it is right."""
         fixed = rows[:, 0].astype(float)
-        learned = [
-            _sigmoid(fixed + trees.predict(rows, raw_score=True, num_threads=1))
-            for trees in (self._boosters if self.right_trees else ())
-        ]
+        right = close = _sigmoid(fixed)
+        if self.trees:
+            right, close = (_sigmoid(fixed + self.trees[name].predict(rows)) for name in ("right", "closeness"))
+            advantage = self.trees["advantage"].predict(rows)
+            close = np.clip((close + close.mean() + advantage - advantage.mean()) / 2, 0, 1)
         rated = []
         for number, rule in enumerate(rules):
             hits, count = self.outcomes.get(rule, (0, 0))
-            if learned and count >= _FEWEST_OF_A_RULE:
-                close, right = float(learned[0][number]), float(learned[1][number])
+            if self.trees and count >= _FEWEST_OF_A_RULE:
+                rated.append((float(max(close[number], right[number])), float(right[number])))
             else:
-                # The fixed odds count as five candidates, and a rule's record can only lower weakly supported ones.
+                # The rule's fixed odds count as five candidates beside those that it really gave.
                 support = float(_sigmoid(fixed[number])) / RULES[rule]
-                close = right = support * (5 * RULES[rule] + hits) / (5 + count)
-            rated.append((max(close, right), right))
+                chance = min(1.0, support * (5 * RULES[rule] + hits) / (5 + count))
+                rated.append((chance, chance))
         return rated
 
 
-def _grow(rows: np.ndarray, labels: np.ndarray) -> str:
+def _grow(rows: np.ndarray, labels: np.ndarray, start: np.ndarray | None, **settings: Any) -> str:
     lightgbm = _lightgbm()
-    data = lightgbm.Dataset(rows, labels.astype(float), init_score=rows[:, 0].astype(float), params=_TREES)
-    return lightgbm.train(_TREES, data, _ROUNDS).model_to_string()
+    data = lightgbm.Dataset(rows, labels, init_score=start, params=_TREES)
+    return lightgbm.train(_TREES | settings, data, _ROUNDS).model_to_string()
 
 
 def _lightgbm() -> Any:

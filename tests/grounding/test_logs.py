@@ -71,6 +71,14 @@ def test_a_stored_index_can_be_moved_and_outlives_its_version(tmp_path, builds):
     assert "snow" in sky(Logs.load(moved), "Oslo") and len(builds) == 2
 
 
+def test_a_damaged_index_is_built_again(tmp_path, builds):
+    write_trajectories(tmp_path / "a.jsonl", [weather("Oslo", "snow")])
+    Logs.open([tmp_path / "a.jsonl"], tmp_path / "index")
+    (tmp_path / "index" / "turns.sqlite").write_text("cut short")
+    assert "snow" in sky(Logs.load(tmp_path / "index"), "Oslo")
+    assert "snow" in sky(Logs.open([tmp_path / "a.jsonl"], tmp_path / "index"), "Oslo")
+
+
 def test_mistakes_are_named_and_lose_nothing(tmp_path, builds):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(UserError, match="holds other files"):
