@@ -38,6 +38,16 @@ def test_the_servers_follow_the_trainer(serving, base_run, tmp_path, kind, more)
     assert not Path(one.loads[-1]).parent.exists()
 
 
+def test_validation_generates_on_the_servers_with_each_steps_weights(serving, base_run, tmp_path):
+    with RolloutServer("vllm", base_run / "sft/model") as server:
+        recipe = serving(
+            [server], "vllm", "gspo={steps=1, validate_every=1}", "validation.turns=3", "eval.max_new_tokens=8"
+        )
+        lines = metrics(train_alone(recipe, tmp_path, ["gspo"]), "gspo", 0)
+    assert [line["validation_failures"] for line in lines] == [0, 0]
+    assert (len(server.loads), len(server.prompts)) == (3, 3 + 16 + 3)
+
+
 def test_the_gap_shows_a_server_that_keeps_its_old_weights(serving, base_run, tmp_path, capsys):
     with RolloutServer("sglang", base_run / "sft/model", deaf=True) as server:
         first, second = gaps(train_alone(serving([server], "sglang"), tmp_path, ["gspo"]))

@@ -66,6 +66,21 @@ def targets(monkeypatch):
     return decoded
 
 
+def test_kept_answers_that_lost_a_line_are_named_and_asked_for_again(data, tmp_path):
+    with ChatServer(perfect) as teacher:
+        recipe = small_recipe(data, *settings_for(teacher))
+        run = train_alone(recipe, tmp_path / "run", ["sft"])
+        (part,) = run.glob("sft/teacher/part-*")
+        whole = part.read_text()
+        part.write_text(whole.partition("\n")[2])
+        shutil.rmtree(run / "sft/model")
+        with pytest.raises(UserError, match=f"{part.name} is damaged"):
+            train_alone(recipe, run, ["sft"])
+        (run / "sft/teacher/retention.json").unlink()
+        train_alone(recipe, run, ["sft"])
+    assert part.read_text() == whole
+
+
 def test_the_best_of_three_is_trained_on_and_every_other_fate_is_counted(data, tmp_path, targets, capsys):
     tries = Counter()
 

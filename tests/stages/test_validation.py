@@ -1,11 +1,13 @@
 """Validation, keeping the best, early stopping, and sizing by epochs."""
 
+import time
 from contextlib import suppress
 from unittest.mock import patch
 
 import pytest
 import torch
 from safetensors.torch import load_file
+from transformers import LlamaConfig, LlamaForCausalLM
 
 from nextstate.data.markup import Prediction
 from nextstate.data.pools import validation_start
@@ -23,7 +25,7 @@ from nextstate.runs.recipe import load_recipe
 from nextstate.runs.report import evaluate_run
 from nextstate.settings import STAGES
 from nextstate.stages.sft.stage import turn_samples
-from tests.ranks import on_ranks
+from tests.ranks import on_ranks, processes
 from tests.runs import metrics, small_recipe, train_alone, train_stages
 
 WATCHED = ["validation.turns=6", "eval.max_new_tokens=24", *(f"{stage}.validate_every=2" for stage in STAGES)]
@@ -131,6 +133,47 @@ def test_a_run_that_dies_after_every_few_steps_ends_as_the_unbroken(corpus, over
     assert len(made) > 16
     assert validations(tmp_path, "cpt") == validations(overfitted, "cpt")
     torch.testing.assert_close(weights(tmp_path, "cpt"), weights(overfitted, "cpt"), rtol=0, atol=0)
+
+
+def _train_on_one_thread(recipe, out):
+    torch.set_num_threads(1)
+    train_alone(recipe, out, ["cpt"])
+
+
+def test_sigkill_while_the_best_is_saved_loses_nothing(corpus, overfitted, tmp_path):
+    recipe = small_recipe(corpus, *OVERFITTING, "cpt.checkpoint_every=4")
+    for moment in ("best/*step-*6", "checkpoints/*step-*12"):
+        process = processes.Process(target=_train_on_one_thread, args=(recipe, tmp_path))
+        process.start()
+        while process.is_alive() and not list((tmp_path / "cpt").glob(moment)):
+            time.sleep(0.001)
+        process.kill()
+        process.join()
+    train_alone(recipe, tmp_path, ["cpt"])
+    assert validations(tmp_path, "cpt") == pytest.approx(validations(overfitted, "cpt"), rel=1e-6)
+    torch.testing.assert_close(weights(tmp_path, "cpt"), weights(overfitted, "cpt"))
+
+
+def test_deepspeed_validates_and_keeps_the_same_best(corpus, tmp_path):
+    settings = [*WATCHED, "sft={steps=3, validate_every=1, keep_best=true, validate_scores=false, learning_rate=1e-4}"]
+    expected = train_alone(small_recipe(corpus, *settings), tmp_path / "torch", ["sft"])
+    on_ranks(2, train_stages, small_recipe(corpus, *settings, "parallel.engine=deepspeed"), tmp_path / "zero", ["sft"])
+    assert list(expected.glob("sft/best/*"))
+    for key in ("validation_loss", "best_step", "loss"):
+        assert validations(tmp_path / "zero", "sft", key) == pytest.approx(validations(expected, "sft", key), rel=1e-4)
+
+
+def test_another_architecture_validates_and_can_hand_on_its_start(corpus, base_run, tmp_path):
+    tokenizer = load_tokenizer(base_run / "sft/model")
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    for part in (tokenizer, LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), **sizes))):
+        part.save_pretrained(tmp_path / "llama")
+    harmful = "cpt={steps=2, learning_rate=30, keep_best=true, validate_scores=true}"
+    run = train_alone(
+        small_recipe(corpus, f"model.init={tmp_path}/llama", *WATCHED, harmful), tmp_path / "run", ["cpt"]
+    )
+    assert list(validations(run, "cpt", "validation_score")) == [0, 2]
+    torch.testing.assert_close(weights(run, "cpt"), load_file(tmp_path / "llama/model.safetensors"), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("lora", [0, 2])
