@@ -43,6 +43,9 @@ node() {
     trap '' USR1 TERM
     local ranks=${SLURM_GPUS_ON_NODE:?this job has no GPU. Submit it with --gpus-per-node}
     export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$((SLURM_CPUS_ON_NODE > ranks ? SLURM_CPUS_ON_NODE / ranks : 1))}
+    # Ranks that share a Triton cache on a network file system race over it. Expandable segments avoid fragmentation.
+    export TRITON_CACHE_DIR=${TRITON_CACHE_DIR:-${SLURM_TMPDIR:-${TMPDIR:-/tmp}}/nextstate-triton-$UID}
+    export PYTORCH_CUDA_ALLOC_CONF=${PYTORCH_CUDA_ALLOC_CONF:-expandable_segments:True}
     exec torchrun --nnodes="$SLURM_JOB_NUM_NODES" --node-rank="$SLURM_PROCID" --nproc-per-node="$ranks" \
         --master-addr="$MASTER_ADDR" --master-port="$MASTER_PORT" --signals-to-handle=SIGINT \
         --no-python bash -c 'rank "$@"' rank "$@"

@@ -5,6 +5,7 @@ applied once, to placeholders, which shows what it puts between messages; a traj
 piece. A check at start-up holds the pieces to the template's own result.
 """
 
+import json
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -25,6 +26,11 @@ if TYPE_CHECKING:
 
 _PLACEHOLDER = "NEXTSTATEPLACEHOLDER"
 _REMEMBERED_CHARACTERS = 4_000_000
+_NO_THINKING = (
+    "{% set plain_reply = add_generation_prompt and not enable_thinking %}"
+    "{% set add_generation_prompt = add_generation_prompt and not plain_reply %}"
+)
+_PLAIN_REPLY = "{% if plain_reply %}"
 _PROBE = Trajectory(
     id="probe", domain="terminal", turns=[Turn(action=action, observation=" a\n") for action in ("ls", "[{", "1", "é")]
 )
@@ -77,6 +83,20 @@ class Renderer:
         other = copy(self)
         other.messages = Messages(template, self.markup)
         return other
+
+    def exported_template(self, reasoning: bool) -> str:
+        """The chat template for a model folder, with which any server opens a reply as the model was trained to.
+
+        Without `reasoning` it leaves out `<think>`, unless the caller passes `enable_thinking=True`.
+        """
+        template = self.tokenizer.get_chat_template()
+        if template.startswith(_NO_THINKING):
+            template = template.removeprefix(_NO_THINKING).rpartition(_PLAIN_REPLY)[0]
+        if reasoning or self.cues[True] == self.cues[False]:
+            return template
+        after_action = self._apply([{"role": "user", "content": _PLACEHOLDER}], reply=False).partition(_PLACEHOLDER)[2]
+        opening = json.dumps(self.decode(self.cues[False]).removeprefix(after_action))
+        return _NO_THINKING + template.removesuffix("\n") + _PLAIN_REPLY + "{{ " + opening + " }}{% endif %}"
 
     def encode(self, text: str) -> list[int]:
         return self.encode_all([text])[0]
@@ -177,9 +197,9 @@ class Renderer:
             self._pieces[parts] = tokens = self.encode(text)
         return tokens
 
-    def _apply(self, messages: list[dict[str, str]]) -> str:
+    def _apply(self, messages: list[dict[str, str]], reply: bool = True) -> str:
         try:
-            options: dict[str, Any] = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": True}
+            options: dict[str, Any] = {"tokenize": False, "add_generation_prompt": reply, "enable_thinking": True}
             return str(self.tokenizer.apply_chat_template(messages, **options))
         except jinja2.TemplateError as error:
             raise UserError(f"the chat template refuses these messages ({error})") from error

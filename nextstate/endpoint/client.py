@@ -30,11 +30,13 @@ from nextstate.endpoint.reply import (
 from nextstate.endpoint.settings import base_url
 from nextstate.errors import UserError
 from nextstate.hashing import hex_digest
+from nextstate.progress import notice
 
 Conversation = Sequence[Mapping[str, Any]]
 _Value = TypeVar("_Value")
 _UNUSABLE_TRIES = 3
 _CHECK_THE_SERVER = "Check the server, then run the same command again"
+_EXTENSIONS = ("top_k", "logprobs")  # not every server has these, nor says so when it refuses them
 _NEWER_LIMIT = ("HTTP 400", "max_completion_tokens", "upported")
 # How OpenAI, vLLM, SGLang, llama.cpp and our own server refuse a long prompt.
 _TOO_LONG = re.compile(r"context|maximum (allowed|model) length|too long", re.IGNORECASE)
@@ -102,7 +104,7 @@ class Endpoint:
         self._running: dict[str, asyncio.Task[Reply]] = {}
         self._signs_of_life = 0
         self._down = ""
-        self._limit_name = "max_tokens"
+        self._limit_name, self._refused = "max_tokens", set[str]()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name=f"{role} endpoint", daemon=True)
         self._thread.start()
@@ -216,21 +218,35 @@ class Endpoint:
             self._signs_of_life += 1
             self.usage.prompt_tokens += reply.prompt_tokens
             self.usage.completion_tokens += reply.completion_tokens
-            if not reply.empty:
+            if not (reply.empty or reply.broken_off):
                 return reply
-            fault = RequestFailed("the reply had no content")
+            fault = RequestFailed(
+                f"the server ended the reply with {reply.broken_off}"
+                if reply.broken_off
+                else "the reply had no content"
+            )
         raise fault
 
     async def _post(self, request: dict[str, Any]) -> bytes:
+        """Send a chat request, and adapt it to a server that refuses some of its parameters."""
         body = {self._limit_name if name == "max_tokens" else name: value for name, value in request.items()}
+        body = {name: value for name, value in body.items() if name not in self._refused}
         advice = f"Check the model's name ({self.model}) and the URL, which usually ends in /v1"
         try:
             return await self._exchange("/chat/completions", {"model": self.model, **body}, advice)
-        except RequestFailed as error:
-            if "max_tokens" not in body or not all(word in str(error) for word in _NEWER_LIMIT):
+        except RequestRejected as error:
+            if "max_tokens" in body and all(word in str(error) for word in _NEWER_LIMIT):
+                self._limit_name = "max_completion_tokens"  # OpenAI's reasoning models refuse the older name
+                return await self._post(request)
+            named = [name for name in (*_EXTENSIONS, "temperature", "top_p") if name in body and name in str(error)]
+            refused = named or [name for name in _EXTENSIONS if name in body]
+            if not refused or isinstance(error, ContextFull):
                 raise
-        self._limit_name = "max_completion_tokens"  # OpenAI's reasoning models refuse the older name
-        return await self._post(request)
+        reply = await self._post({name: value for name, value in request.items() if name not in refused})
+        if new := sorted({*refused} - self._refused):  # only now is it known that they were the cause
+            self._refused.update(new)
+            notice(f"warning: the {self.role} refuses {' and '.join(new)}, so its own defaults apply")
+        return reply
 
     async def _exchange(self, route: str, body: Mapping[str, Any], advice: str) -> bytes:
         if self._down:

@@ -32,6 +32,8 @@ class Reply(BaseModel, frozen=True):
     """As on the wire, so that they can go back in an assistant message."""
     truncated: bool = False
     """The token limit ended it."""
+    broken_off: str = ""
+    """`abort` or `content_filter`, if the server ended it for such a reason. Such a reply is never returned."""
     prompt_tokens: int = 0
     completion_tokens: int = 0
     logprobs: list[tuple[str, float]] = []
@@ -78,6 +80,7 @@ def parse_reply(body: bytes) -> Reply:
             reasoning=_text(message.get("reasoning_content") or message.get("reasoning")),
             tool_calls=message.get("tool_calls") or [],
             truncated=choice.get("finish_reason") == "length",
+            broken_off=reason if (reason := choice.get("finish_reason")) in ("abort", "content_filter") else "",
             prompt_tokens=usage.get("prompt_tokens") or 0,
             logprobs=[
                 (_text(each["token"]), each["logprob"]) for each in (choice.get("logprobs") or {}).get("content") or []

@@ -8,7 +8,7 @@ from nextstate.data.markup import END_THINK
 from nextstate.data.prompting import Prompting
 from nextstate.data.system_prompt import Template
 from nextstate.endpoint.client import Endpoint
-from nextstate.endpoint.reply import ContextFull, RequestFailed, RequestRejected
+from nextstate.endpoint.reply import RequestFailed
 from nextstate.endpoint.settings import SEEDS
 from nextstate.inference.generator import Delta, Generation, GenerationRequest, Generator, OnDelta
 from nextstate.inference.splitter import Splitter
@@ -28,7 +28,7 @@ class ServerGenerator(Generator):
     def submit(self, request: GenerationRequest, on_delta: OnDelta | None = None) -> Future[Generation]:
         parameters = {
             "temperature": request.temperature,
-            "top_p": request.top_p if on_delta or request.top_p < 1 else None,
+            "top_p": request.top_p if request.temperature else None,
             "seed": request.seed % SEEDS if request.temperature else None,
             "max_tokens": request.max_new_tokens or self._max_new_tokens,
             "stop": list(request.stop) or None,
@@ -40,13 +40,9 @@ class ServerGenerator(Generator):
         self.endpoint.close()
 
     async def _whole(self, request: GenerationRequest, parameters: dict[str, Any]) -> Generation:
-        scored = self._scored
-        try:
-            reply = await self.endpoint.chat(request.messages, **parameters, logprobs=scored or None)
-        except RequestRejected as error:
-            if not scored or isinstance(error, ContextFull):
-                raise
-            reply = await self.endpoint.chat(request.messages, **parameters)
+        # Left out, top_k would come from the model's generation_config.json, and bend the samples.
+        extensions = {"top_k": -1 if request.temperature else None, "logprobs": self._scored or None}
+        reply = await self.endpoint.chat(request.messages, **parameters, **extensions)
         if self._scored and not reply.logprobs:
             self._scored = False
             notice(

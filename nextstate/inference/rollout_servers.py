@@ -3,6 +3,7 @@
 GSPO needs the tokens that were drawn, and tokenising a completion's text again may give others.
 """
 
+import asyncio
 import json
 import math
 from abc import ABC, abstractmethod
@@ -11,6 +12,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
+from nextstate.data.actions import parse_json
 from nextstate.endpoint.client import Endpoint
 from nextstate.endpoint.reply import EndpointDown, RequestFailed
 from nextstate.endpoint.settings import SEEDS
@@ -18,6 +20,7 @@ from nextstate.inference.generator import Generation, GenerationRequest, Generat
 
 # A server takes its defaults from the model's generation_config.json, and any of these would bend the distribution.
 _PLAIN = {"top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+_WAITS = (0, 0.5, 2, 8)  # seconds before each try
 
 
 class RolloutServers(Generator):
@@ -80,12 +83,21 @@ class TokenServer(ABC):
     async def _load(self, folder: str) -> None:
         try:
             for route, body in self._reloading(folder):
-                await self.endpoint.call(route, body, self._advice)
+                await self._call_until_done(route, body)
         except RequestFailed as error:
             raise EndpointDown(
                 f"the rollout server at {self.endpoint.url} did not load {folder} ({error}). "
                 "It must see that path, and have been started on a model of the same shape"
             ) from None
+
+    async def _call_until_done(self, route: str, body: dict[str, Any]) -> None:
+        """A server can refuse with HTTP 200, as vLLM does a cache reset while any request still holds blocks."""
+        for wait in _WAITS:
+            await asyncio.sleep(wait)
+            reply = parse_json((await self.endpoint.call(route, body, self._advice)).decode(errors="replace"))
+            if not (isinstance(reply, dict) and reply.get("success") is False):
+                return
+        raise RequestFailed(f"{route} answered {json.dumps(reply):.200}")
 
     @abstractmethod
     def _request(self, request: GenerationRequest, sampling: dict[str, Any]) -> tuple[str, dict[str, Any]]:

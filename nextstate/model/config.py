@@ -104,15 +104,19 @@ class ModelConfig(Settings):
 
     def to_hugging_face(self) -> dict[str, Any]:
         unused = ("intermediate_size",) if self.num_experts else _MOE_KEYS
+        layers = range(self.num_hidden_layers)
+        # SGLang reads the interval and ignores `layer_types`, so the two must agree wherever an interval can.
+        intervals = (self.full_attention_interval, *range(1, self.num_hidden_layers + 2))
+        fitting = (
+            each for each in intervals if all(self.attends(layer) == ((layer + 1) % each == 0) for layer in layers)
+        )
         return self.model_dump(exclude={*unused, "rope_theta"}) | {
+            "full_attention_interval": next(fitting, self.full_attention_interval),
             "architectures": ["Qwen3_5MoeForCausalLM" if self.num_experts else "Qwen3_5ForCausalLM"],
             "model_type": "qwen3_5_moe_text" if self.num_experts else "qwen3_5_text",
             "hidden_act": "silu",
             "dtype": "float32",
-            "layer_types": [
-                "full_attention" if self.attends(layer) else "linear_attention"
-                for layer in range(self.num_hidden_layers)
-            ],
+            "layer_types": ["full_attention" if self.attends(layer) else "linear_attention" for layer in layers],
             "rope_parameters": {
                 "rope_type": "default",
                 "rope_theta": self.rope_theta,

@@ -152,6 +152,7 @@ def train_stage(recipe: Recipe, name: StageName, run: RunFolder, world: Ranks) -
 
     def describe(folder: Path, prompting: Prompting = prompting) -> None:
         renderer.tokenizer.save_pretrained(folder)
+        (folder / "chat_template.jinja").write_text(renderer.exported_template(prompting.reasoning), encoding="utf-8")
         # A base model's config may not name the token that ends a reply, and a server would write on past it.
         file = folder / "generation_config.json"
         write_json(file, (read_json(file) if file.exists() else {}) | {"eos_token_id": sorted(renderer.stop_tokens)})

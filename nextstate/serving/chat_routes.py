@@ -23,7 +23,13 @@ from nextstate.serving.refusal import Refusal
 Pieces = AsyncGenerator[Delta | Generation, None]
 # Clients send these unasked, and they change no reply.
 _HARMLESS = {"model", "user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
-_NEUTRAL: dict[str, Any] = {"n": 1, "response_format": {"type": "text"}, "tool_choice": "none", "repetition_penalty": 1}
+_NEUTRAL: dict[str, Any] = {
+    "n": 1,
+    "response_format": {"type": "text"},
+    "tool_choice": "none",
+    "repetition_penalty": 1,
+    "top_k": -1,
+}
 
 
 class _Text(BaseModel):

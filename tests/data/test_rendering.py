@@ -1,7 +1,9 @@
 """Training and sampling see the same tokens, and users' text comes back whole."""
 
 import random
+from copy import copy
 from importlib.resources import files
+from itertools import product
 
 import pytest
 from transformers import AutoTokenizer
@@ -118,3 +120,22 @@ def test_sft_supervises_only_the_turns_that_bring_reasoning(renderer):
     trajectory.turns[2].reasoning = "a teacher's"
     (sample,) = turn_samples(trajectory, renderer)
     assert renderer.read(sample.tokens[sample.supervised].tolist(), reasoning=True).reasoning == "a teacher's"
+
+
+def test_a_conversation_of_messages_has_the_tokens_of_its_trajectory(renderer):
+    history = renderer.history(TRAJECTORY)
+    for turn, reasoning in product(range(len(AWKWARD)), (True, False)):
+        tokens, cue = renderer.chat(renderer.messages.prompt(TRAJECTORY, turn), reasoning)
+        assert (tokens, len(tokens) - cue) == (renderer.prompt(history, turn, reasoning), history.asked[turn])
+
+
+def test_an_exported_template_prompts_a_model_that_does_not_reason_as_it_was_trained(renderer):
+    tokenizer, history = copy(renderer.tokenizer), renderer.history(TRAJECTORY)
+    tokenizer.chat_template = renderer.exported_template(reasoning=False)
+    messages = renderer.messages.prompt(TRAJECTORY, 2)
+    served = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    assert served == renderer.prompt(history, 2, reasoning=False)
+    loaded = Renderer(tokenizer)
+    assert loaded.cues == renderer.cues
+    assert loaded.exported_template(reasoning=False) == tokenizer.chat_template
+    assert loaded.exported_template(reasoning=True).strip() == renderer.tokenizer.chat_template.strip()

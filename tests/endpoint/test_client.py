@@ -7,6 +7,7 @@ import pytest
 from nextstate.endpoint.client import Endpoint
 from nextstate.endpoint.reply import EndpointDown, RequestFailed, Usage
 from nextstate.errors import UserError
+from nextstate.inference.rollout_servers import RolloutServers
 from tests.chat_server import DROP, HANG, ChatServer, Raw, completion
 
 
@@ -146,3 +147,42 @@ def test_closing_gives_up_on_a_hung_request():
     with ChatServer(lambda _: HANG) as server, Endpoint(server.url, "m") as endpoint:
         future = endpoint.submit(say("hi"), temperature=0)
     assert future.cancelled()
+
+
+@pytest.mark.parametrize(
+    ("parameter", "refusal"),
+    [("temperature", "Unsupported value: 'temperature' does not support 0 with this model"), ("top_k", "Bad request")],
+)
+def test_a_refused_parameter_is_left_out_from_then_on_with_one_warning(parameter, refusal, capsys):
+    server = ChatServer(lambda request: Raw(400, refusal) if parameter in request else "fine")
+    with server, Endpoint(server.url, "m", "judge") as endpoint:
+        replies = [endpoint.ask([{"role": "user", "content": text}], **{parameter: 0}) for text in "ab"]
+    assert [reply.content for reply in replies] == ["fine"] * 2
+    assert [parameter in request for request in server.requests] == [True, False, False]
+    assert capsys.readouterr().err.count(f"the judge refuses {parameter}") == 1
+
+
+@pytest.mark.parametrize("reason", ["abort", "content_filter"])
+def test_a_reply_that_was_broken_off_is_neither_returned_nor_cached(reason, tmp_path):
+    replies = [completion("hal", reason)]
+    with ChatServer(lambda _: replies[-1]) as server, Endpoint(server.url, "m", cache=tmp_path) as endpoint:
+        with pytest.raises(RequestFailed, match=reason):
+            endpoint.ask([{"role": "user", "content": "a"}], temperature=0)
+        replies.append("half and half")
+        assert endpoint.ask([{"role": "user", "content": "a"}], temperature=0).content == "half and half"
+
+
+def test_new_weights_are_not_used_until_the_server_has_really_reset_its_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr("nextstate.inference.rollout_servers._WAITS", (0, 0, 0))
+    answers, routes = iter(["", *['{"success": false}'] * 2, '{"success": true}', "", *['{"success": false}'] * 3]), []
+
+    async def call(route, *_):
+        routes.append(route)
+        return next(answers).encode()
+
+    with RolloutServers("vllm", [endpoint := Endpoint("http://127.0.0.1:1", "")], ()) as servers:
+        endpoint.call = call
+        servers.load(tmp_path)
+        assert routes == ["/collective_rpc", *["/reset_prefix_cache"] * 3]
+        with pytest.raises(EndpointDown, match="reset_prefix_cache answered"):
+            servers.load(tmp_path)
