@@ -22,6 +22,7 @@ import numpy as np
 from nextstate.data.importers import sources
 from nextstate.data.trajectory import Trajectory, Turn
 from nextstate.grounding.answers import Grounding
+from nextstate.grounding.candidates import REPLAYS
 from nextstate.grounding.logs import Logs
 
 STEPS = 2000
@@ -70,7 +71,7 @@ def step(episodes: list[Trajectory], folder: Path) -> None:
         for turn in range(len(episode.turns)):
             cpu, wall = time.process_time(), time.perf_counter()
             # A replay of a whole history is the quickest step, and would flatter the figures.
-            if grounding.answer(episode, turn).rule != "replay":
+            if grounding.answer(episode, turn).rule not in REPLAYS:
                 times.append((time.process_time() - cpu, time.perf_counter() - wall))
     for clock, column in zip(("CPU", "wall"), 1000 * np.array(times).T, strict=True):
         median, high, highest = np.percentile(column, [50, 99, 100])

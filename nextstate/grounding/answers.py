@@ -9,7 +9,7 @@ from nextstate.data.messages import Evidence
 from nextstate.data.trajectory import Trajectory
 from nextstate.grounding.building import task_key
 from nextstate.grounding.calls import read_call
-from nextstate.grounding.candidates import Candidate, Question
+from nextstate.grounding.candidates import REPLAYS, Candidate, Question
 from nextstate.grounding.failures import Fault, check_errors
 from nextstate.grounding.handlers import Handler, check_handlers, run_handler
 from nextstate.grounding.history import History, failed, tool_key
@@ -115,7 +115,7 @@ def _grounded(question: Question, candidate: Candidate, closeness: float, confid
 
 def _most_confidence(question: Question, candidate: Candidate) -> float:
     """The logs cannot vouch for what they never show: a call with other arguments, or the effect of another tool."""
-    if not question.call.is_tool_call or candidate.rule in ("replay", "logged_fault", "given_error", "instruction"):
+    if not question.call.is_tool_call or candidate.rule in (*REPLAYS, "logged_fault", "given_error", "instruction"):
         return 1.0
     if question.instructed or not question.alike("same_arguments", 1):
         return 0.5

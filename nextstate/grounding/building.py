@@ -29,7 +29,7 @@ from nextstate.grounding.state.rules import Rules
 from nextstate.grounding.suggesting import gather
 from nextstate.progress import progress
 
-VERSION = 2
+VERSION = 3
 """Of the index. It is rebuilt from `EPISODES` when this differs, so raise it with any change to keys or features."""
 MANIFEST, EPISODES = "index.json", "episodes.jsonl.gz"
 _SAMPLED_TURNS = 6000

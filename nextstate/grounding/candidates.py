@@ -17,6 +17,8 @@ from nextstate.grounding.state.rules import Row
 RULES = {
     # Each rule, with the chance that it is right when its support is 1, before anything is learned from the logs.
     "replay": 0.97,  # a logged episode had this very history and action
+    "opening": 0.9,  # the same, where the history is still empty and so says little about the world
+    "added": 0.97,  # the same, in an episode that was added after the index was built
     "state": 0.9,  # the rows as the episode has left them
     "episode_state": 0.7,  # the same, without the rows that only the logs show
     "instruction": 0.7,  # the tool was given the same simulation instruction
@@ -39,6 +41,7 @@ RULES = {
     "episode_neighbour": 0.3,  # a similar action's answer in this episode, with our values put in or not
     "screen": 0.1,  # a screen of this episode: the present one, or one to go back to
 }
+REPLAYS = ("replay", "opening", "added")
 VOTERS = 16
 """How many logged turns with one key are read, where reading them is all that it takes."""
 _MOST_OF_A_VOTE = 4
@@ -104,7 +107,7 @@ class Question:
             groups.setdefault(answer(turn) if answer else turn.observation, {}).setdefault(turn.episode, turn)
         self.counts[rule] = total = sum(map(len, groups.values()))
         # A lone turn shows that an action gets an answer, but not that other actions get it too.
-        doubt = 0 if rule in ("replay", "same_action", "same_screen", "logged_fault") else 1
+        doubt = 0 if rule in (*REPLAYS, "same_action", "same_screen", "logged_fault") else 1
         for observation, group in sorted(groups.items(), key=lambda item: -len(item[1]))[:_MOST_OF_A_VOTE]:
             self.add(rule, observation, len(group) / (total + doubt), list(group.values()))
 

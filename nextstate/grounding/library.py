@@ -35,8 +35,11 @@ class Library:
             write_episode(added, self.rules, trajectory, task, tools, first)
         self._added = added
 
+    def is_added(self, id: int) -> bool:
+        return id >= self._stored_turns
+
     def turn(self, id: int) -> LoggedTurn:
-        return (self._added if self._added and id >= self._stored_turns else self._stored).turn(id)
+        return (self._added if self._added and self.is_added(id) else self._stored).turn(id)
 
     def screen(self, turn: LoggedTurn) -> str:
         """What the agent saw before a logged turn."""

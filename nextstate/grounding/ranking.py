@@ -29,7 +29,8 @@ _TREES = {"learning_rate": 0.08, "num_leaves": 16, "min_data_in_leaf": 20, "feat
 _TREES |= {"lambda_l2": 3, "feature_fraction": 0.7, "max_bin": 63, "num_threads": 1, "seed": 0, "verbosity": -1}
 _ROUNDS = 120
 _TOKEN = re.compile(r"\w+|[^\w\s]")
-_COUNTED = ("replay", "same_screen", "same_action", "same_story", "same_shape")
+_COUNTED = ("opening", "same_screen", "same_action", "same_story", "same_shape")
+_COMPARED = ("state", "same_screen", "same_action", "repeat", "same_shape", "neighbour", "episode_neighbour")
 
 
 @dataclass(frozen=True)
@@ -43,60 +44,57 @@ class Trial:
 
 
 def features(question: Question, candidates: Sequence[Candidate]) -> np.ndarray:
-    """A row for each candidate. The first column holds its fixed odds."""
+    """A row for each candidate. The first column holds its fixed odds, and -1 stands for "does not apply"."""
     history, call = question.history, question.call
     asked, screen, vocabulary = words(call.text), words(question.screen), history.vocabulary
     said = [words(candidate.observation) for candidate in candidates]
-    weights = [sum(RULES[rule] * support for rule, support in each.support.items()) for each in candidates]
-    total = sum(weights) + 1e-6
-    best = {rule: max(each.support.get(rule, 0) for each in candidates) for rule in RULES}
-    rivals = sorted(range(len(candidates)), key=lambda number: -weights[number])[:8]
     failing = [failed(candidate.observation) for candidate in candidates]
+    weights = np.array([sum(RULES[rule] * support for rule, support in each.support.items()) for each in candidates])
+    weights /= weights.sum() + 1e-6
+    strongest, weight_of_failure = np.argsort(-weights, kind="stable")[:8].tolist(), weights[failing].sum()
     last = history.turns[-1] if history.turns else None
-    shared = [
-        *(question.counts[rule] for rule in _COUNTED),
-        *(best[rule] for rule in ("state", "same_screen", "same_action", "repeat", "same_shape", "neighbour")),
-        best["episode_neighbour"],
-        question.stale,
-        len(history.turns),
-        len(call.text),
-        len(asked & vocabulary) / (len(asked) + 1),
-        nearness(call, last.call) if last else -1,
-        last.failed if last else -1,
-        key(call.tool) % 61,
-    ]
+    of_the_question = {
+        **{f"votes of {rule}": question.counts[rule] for rule in _COUNTED},
+        **{f"best of {rule}": max(each.support.get(rule, 0) for each in candidates) for rule in _COMPARED},
+        "the episode changed what is shown": question.stale,
+        "turn": len(history.turns),
+        "length of the action": len(call.text),
+        "share of its words seen before": len(asked & vocabulary) / (len(asked) + 1),
+        "nearness to the last action": nearness(call, last.call) if last else -1,
+        "the last action failed": last.failed if last else -1,
+        "tool": key(call.tool) % 61,
+    }
     rows = []
     for number, (candidate, own) in enumerate(zip(candidates, said, strict=True)):
         turns = candidate.turns[:3]
-        theirs = words(turns[0].call.text) if turns else frozenset()
-        if not turns and candidate.earlier is not None:
-            theirs = words(history.turns[candidate.earlier].call.text)
-        others = [other for other in rivals if other != number]
         earlier = history.turns[candidate.earlier] if candidate.earlier is not None else None
-        row = [
-            _logit(max(RULES[rule] * support for rule, support in candidate.support.items())),
-            *(candidate.support.get(rule, 0) for rule in RULES),
-            *shared,
-            weights[number] / total,
-            len({turn.episode for turn in candidate.turns}),
-            len(history.turns) - candidate.earlier if candidate.earlier is not None else -1,
-            overlap(words(earlier.screen), screen) if earlier else -1,
-            max((overlap(words(question.library.screen(turn)), screen) for turn in turns), default=-1),
-            max((nearness(call, turn.call) for turn in turns), default=-1),
-            len(candidate.observation),
-            failing[number],
-            sum(weight for weight, fails in zip(weights, failing, strict=True) if fails == failing[number]) / total,
-            failing[number] == last.failed if last else -1,
-            overlap(own, screen),
-            len(own & vocabulary) / (len(own) + 0.01),
-            len(own & asked) / (len(asked) + 0.01),
-            len((own & theirs) - asked),
-            len(asked - theirs),
-            len(theirs - asked),
-            sum(weights[other] * overlap(own, said[other]) for other in others) / total,
-            sum(overlap(own, said[other]) for other in others) / (len(others) + 0.01),
-        ]
-        rows.append(row)
+        theirs = words(turns[0].call.text if turns else earlier.call.text if earlier else "")
+        screens = [overlap(words(question.library.screen(turn)), screen) for turn in turns]
+        rivals = {other: overlap(own, said[other]) for other in strongest if other != number}
+        row = {
+            "fixed odds": _logit(max(RULES[rule] * support for rule, support in candidate.support.items())),
+            **{rule: candidate.support.get(rule, 0) for rule in RULES},
+            **of_the_question,
+            "share of all support": weights[number],
+            "episodes behind it": len({turn.episode for turn in candidate.turns}),
+            "turns since it was seen": len(history.turns) - candidate.earlier if candidate.earlier is not None else -1,
+            "likeness of the screen then": overlap(words(earlier.screen), screen) if earlier else -1,
+            "likeness of the logged screen": max(screens, default=-1),
+            "nearness of the logged action": max((nearness(call, turn.call) for turn in turns), default=-1),
+            "length": len(candidate.observation),
+            "is a failure": failing[number],
+            "support for its outcome": weight_of_failure if failing[number] else 1 - weight_of_failure,
+            "has the last turn's outcome": failing[number] == last.failed if last else -1,
+            "likeness to the screen": overlap(own, screen),
+            "share of the answer's words seen before": len(own & vocabulary) / (len(own) + 0.01),
+            "share of the action's words in it": len(own & asked) / (len(asked) + 0.01),
+            "words left over from the other action": len((own & theirs) - asked),
+            "words that only our action has": len(asked - theirs),
+            "words that only the other has": len(theirs - asked),
+            "likeness to rivals, by their support": sum(weights[other] * like for other, like in rivals.items()),
+            "likeness to rivals": sum(rivals.values()) / (len(rivals) + 0.01),
+        }
+        rows.append(list(row.values()))
     return np.array(rows, dtype=np.float32)
 
 

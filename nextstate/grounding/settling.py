@@ -20,7 +20,11 @@ def settle(question: Question) -> bool:
 
 
 def _replay(question: Question) -> bool:
-    question.vote("replay", question.find((question.instructed or question.situation).keys["replay"]))
+    turns = question.find((question.instructed or question.situation).keys["replay"])
+    if added := [turn for turn in turns if question.library.is_added(turn.id)]:
+        question.vote("added", added)
+    else:
+        question.vote("replay" if question.history.turns else "opening", turns)
     return True
 
 

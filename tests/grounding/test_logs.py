@@ -124,3 +124,14 @@ def test_torch_is_not_imported():
     code += "play(Grounding(Logs.build(episodes(4, 0))), ['x'])\n"
     code += "assert 'lightgbm' in sys.modules and 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_an_added_turn_is_trusted_over_logs_that_disagree():
+    def roll(number):
+        return Trajectory(id=str(number), domain="mcp", turns=[Turn(action=call("roll"), observation=str(number))])
+
+    logs = Logs.build(map(roll, range(50)))
+    assert Grounding(logs).answer(roll(99), 0).confidence < 0.1
+    logs.add(roll(99))
+    answer = Grounding(logs).answer(roll(99), 0)
+    assert (answer.observation, answer.source) == ("99", "recorded") and answer.confidence > 0.9

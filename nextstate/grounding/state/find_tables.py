@@ -232,7 +232,8 @@ def placeholder(values: Sequence[Any]) -> Any:
 
 def _layout(examples: list[Example], views: list[View]) -> Layout:
     replies = [(each.observation, parse_reply(each.observation)) for each in examples]
-    replies = [(text, reply) for text, reply in replies if all(part_at(reply, view.at) is not None for view in views)]
+    kinds = [(view.at, list if view.form == "list" else dict) for view in views]
+    replies = [(text, reply) for text, reply in replies if all(isinstance(part_at(reply, at), t) for at, t in kinds)]
     styles = [
         Layout(sample=None, indent=indent, compact=compact, ascii=ascii)
         for ascii, (indent, compact) in product((False, True), ((None, False), (None, True), (2, False), (4, False)))

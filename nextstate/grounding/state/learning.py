@@ -7,73 +7,21 @@ replay then gets fewer rows wrong. Then each listing gets the conditions that be
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from nextstate.grounding.calls import as_text, leaves
 from nextstate.grounding.state.changes import Pair, best_change, items_of, masked
-from nextstate.grounding.state.find_tables import MOST, Example, find_tables
-from nextstate.grounding.state.rules import Change, Condition, Key, Row, Rules, Table, View, Write
-from nextstate.grounding.state.store import Shown, Store
-from nextstate.grounding.state.views import cut_text, lacks_row, passes, shown_rows
+from nextstate.grounding.state.find_tables import Example, find_tables
+from nextstate.grounding.state.fit_views import Case, Step, UntouchedRows, fit_view
+from nextstate.grounding.state.rules import Change, Row, Rules, View, Write
+from nextstate.grounding.state.store import Store
+from nextstate.grounding.state.views import lacks_row, shown_rows
 
 _ROUNDS = 3
 _MOST_EPISODES = 100
 """To try a write on."""
 _MOST_PAIRS = 100
 """Of a call and the row that it names, for one suggestion."""
-
-
-@dataclass(frozen=True)
-class _Step:
-    """A logged call, as one table sees it."""
-
-    tool: str
-    arguments: dict[str, Any]
-    values: frozenset[str]
-    observation: str
-    failed: bool
-    shown: Shown
-    listed: set[str]
-    """The keys of other tables' rows in the same reply."""
-
-
-class _UntouchedRows:
-    """The rows that episodes saw before any call had named them, and so started with."""
-
-    def __init__(self, table: Table, episodes: list[list[_Step]]) -> None:
-        seen: list[tuple[str, Key, Row]] = []
-        changes: dict[str, list[bool]] = defaultdict(list)
-        for steps in episodes:
-            named, last = set[str](), dict[Key, Row]()
-            for step in steps:
-                for view, row in ((view, row) for view, rows in step.shown for row in rows):
-                    if (key := table.key_of(row)) in last:
-                        changes[step.tool].append(
-                            any(last[key].get(field) != row[field] for field in row.keys() & last[key].keys())
-                        )
-                    is_read = (
-                        len(step.arguments) == 1
-                        if view.named_by
-                        else view.form != "object" and key[0] not in step.values
-                    )
-                    if is_read and key[0] not in named:
-                        seen.append((step.tool, key, row))
-                shown = {table.key_of(row): row for _, rows in step.shown for row in rows}
-                last = {key: row for key, row in last.items() if key[0] not in step.values} | shown
-                named |= step.values | {key[0] for key in shown}
-        self._rows: dict[Key, Row] = {}
-        # A tool that shows rows changed since they were last shown is what changes them.
-        for tool, key, row in seen:
-            if 2 * sum(changes[tool]) <= len(changes[tool]):
-                self._rows[key] = row | self._rows.get(key, {})
-
-    def row(self, table: int, key: Key) -> Row | None:
-        return self._rows.get(key)
-
-    def keys(self, table: int) -> list[Key]:
-        """None are listed, since each episode may have had a world of its own."""
-        return []
 
 
 def learn_rules(episodes: Sequence[Sequence[Example]]) -> Rules:
@@ -103,12 +51,12 @@ class _TableLearner:
             for episode in episodes
             if any(example.call.tool in tools for example in episode)
         ]
-        self.start = _UntouchedRows(self.table, self.episodes)
+        self.start = UntouchedRows(self.table, self.episodes)
         self.writes: list[Write] = []
         self._counted: dict[tuple[int, ...], tuple[float, list[Write]]] = {}
         """Errors by the ids of an episode and of writes. The writes are held, so that their ids stay theirs."""
 
-    def _step(self, example: Example) -> _Step:
+    def _step(self, example: Example) -> Step:
         call, shown, listed = example.call, [], set[str]()
         for view in self.rules.views_of.get(call.tool, ()):
             table = self.rules.tables[view.table]
@@ -118,7 +66,7 @@ class _TableLearner:
             else:
                 listed.update(table.key_of(row)[0] for row in rows)
         values, failed = frozenset(call.values.values()), example.failed or lacks_row(shown)
-        return _Step(call.tool, call.arguments, values, example.observation, failed, shown, listed)
+        return Step(call.tool, call.arguments, values, example.observation, failed, shown, listed)
 
     def learn(self) -> list[Write]:
         tried: set[str] = set()
@@ -143,11 +91,10 @@ class _TableLearner:
             if self._errors(others, episodes) <= self._errors(self.writes, episodes):
                 self.writes = others
 
-    def _calling(self, tool: str) -> list[list[_Step]]:
+    def _calling(self, tool: str) -> list[list[Step]]:
         """Some of the episodes in which a call of the tool succeeds."""
-        return [steps for steps in self.episodes if any(s.tool == tool and not s.failed for s in steps)][
-            :_MOST_EPISODES
-        ]
+        calling = [steps for steps in self.episodes if any(step.tool == tool and not step.failed for step in steps)]
+        return calling[:_MOST_EPISODES]
 
     def _try(self, write: Write) -> None:
         """A tool writes a table in one way, except that it may delete by several fields."""
@@ -159,7 +106,7 @@ class _TableLearner:
             if self._errors([*kept, write], episodes) < self._errors(self.writes, episodes) - needed:
                 self.writes = [*kept, write]
 
-    def _replay(self, writes: list[Write], steps: list[_Step]) -> Iterator[tuple[_Step, Store]]:
+    def _replay(self, writes: list[Write], steps: list[Step]) -> Iterator[tuple[Step, Store]]:
         """Yield each step that shows the table, with the rows as the rules expect them just then."""
         store = Store(self.rules, self.start)
         for step in steps:
@@ -169,7 +116,7 @@ class _TableLearner:
                 yield step, store
                 store.observe(step.shown)
 
-    def _errors(self, writes: list[Write], episodes: list[list[_Step]]) -> float:
+    def _errors(self, writes: list[Write], episodes: list[list[Step]]) -> float:
         """An episode is replayed once for each set of writes that concerns it."""
         total = 0.0
         for steps in episodes:
@@ -182,7 +129,7 @@ class _TableLearner:
             total += self._counted[mark][0]
         return total
 
-    def _view_errors(self, view: View, rows: list[Row], step: _Step, store: Store) -> float:
+    def _view_errors(self, view: View, rows: list[Row], step: Step, store: Store) -> float:
         """One for each row that is missing or should not be there, and a share of one for each wrong field."""
         if step.failed:
             # A call with further arguments may have failed for their sake.
@@ -216,7 +163,7 @@ class _TableLearner:
             yield from self._explanations(tool, each, dict(zip(self.table.key, where, strict=False)), found)
         yield from others.values()
 
-    def _namings(self, each: str | None, item: Row, step: _Step) -> Iterator[tuple[str, ...]]:
+    def _namings(self, each: str | None, item: Row, step: Step) -> Iterator[tuple[str, ...]]:
         """The arguments that could hold a row's key. None do if the reply is a row that the call does not name."""
         if len(self.table.key) > 1:
             if item.keys() >= set(self.table.key):
@@ -226,7 +173,7 @@ class _TableLearner:
         else:
             yield from ((name,) for name, value in item.items() if type(value) in (str, int))
 
-    def _pair(self, store: Store, steps: list[_Step], item: Row, where: tuple[str, ...]) -> list[Pair]:
+    def _pair(self, store: Store, steps: list[Step], item: Row, where: tuple[str, ...]) -> list[Pair]:
         """The row before the first of these steps, and as it is next shown, unless another call names it first."""
         if not where:
             return [Pair(item, None, row) for view, rows in steps[0].shown if view.form == "object" for row in rows]
@@ -287,7 +234,7 @@ class _TableLearner:
 
     def _fit_views(self) -> None:
         """Learn each listing's conditions and order, and each text's cuts."""
-        seen: dict[int, list[tuple[_Step, list[Row], Store]]] = defaultdict(list)
+        seen: dict[int, list[Case]] = defaultdict(list)
         for steps in self.episodes:
             for step, store in self._replay(self.writes, steps):
                 for view, rows in step.shown:
@@ -297,54 +244,7 @@ class _TableLearner:
                         seen[id(view)].append((step, rows, then))
         self._counted.clear()
         for view in self.views:
-            cases = seen[id(view)]
-            if view.form in ("list", "lines"):
-                view.conditions = self._conditions(view, cases)
-                orders = [[self.table.rank(row) for row in rows] for _, rows, _ in cases if len(rows) > 1]
-                # Names on lines are usually sorted, and JSON rows are not.
-                view.is_sorted = all(keys == sorted(keys) for keys in orders) if orders else view.form == "lines"
-            if view.form == "lines":
-                made = [
-                    row
-                    for _, rows, store in cases
-                    for row in rows
-                    if (self.number, self.table.key_of(row)) in store.created
-                ]
-                labels = Counter(row[view.own_field] for row in made)
-                self.table.placeholder[view.own_field] = max(labels, key=labels.__getitem__, default="")
-            elif view.form == "text":
-                view.cuts = _cuts(view, cases)
-
-    def _conditions(self, view: View, cases: list[tuple[_Step, list[Row], Store]]) -> list[Condition]:
-        """Add conditions one by one, while they rule out more rows that were not shown than rows that were."""
-        trials = []
-        for step, rows, store in cases:
-            shown = {self.table.key_of(row): row for row in rows}
-            for key, row in (dict(store.all_rows(self.number)) | shown).items():
-                trials.append(
-                    (key in shown, (row, key[0], step.arguments, (self.number, key) in store.new, step.listed))
-                )
-        trials = trials[:: 1 + len(trials) // 1000]
-        names = sorted({name for step, _, _ in cases for name in step.arguments})
-        fields = sorted({field for _, (row, *_) in trials for field in row})
-        options = [Condition(test="equals", argument=name, field=field) for name in names for field in fields]
-        options += [
-            Condition(test=test, argument=name) for test in ("child", "under", "glob", "contains") for name in names
-        ]
-        options += [Condition(test=test) for test in ("new", "links_all", "links_any")]
-        chosen: list[Condition] = []
-        while options:
-            gains = [sum(1 - 2 * shown for shown, case in trials if not passes(each, *case)) for each in options]
-            best = options.pop(gains.index(max(gains)))
-            # An argument that every shown row meets is taken for a filter, even if the logs never saw it exclude one.
-            unused = best.argument and best.argument not in {condition.argument for condition in chosen}
-            if max(gains) < 0:
-                break
-            if max(gains) > 0 or (unused and any(shown and best.argument in case[2] for shown, case in trials)):
-                chosen.append(best)
-                trials = [(shown, case) for shown, case in trials if passes(best, *case)]
-                options = [each for each in options if not best.argument or each.argument != best.argument]
-        return chosen
+            fit_view(view, self.table, seen[id(view)])
 
     def _find_new_keys(self) -> None:
         makers = {write.tool for write in self.writes if not write.where}
@@ -368,16 +268,3 @@ def _items(arguments: dict[str, Any]) -> Iterator[tuple[str | None, Row]]:
     for each in (None, *(name for name, value in arguments.items() if isinstance(value, list))):
         for item in items_of(arguments, each)[:10]:
             yield each, item
-
-
-def _cuts(view: View, cases: list[tuple[_Step, list[Row], Store]]) -> dict[str, Any]:
-    hits: dict[tuple[str, str], list[bool]] = defaultdict(list)
-    for step, _, store in cases:
-        for row in store.select(view, step.arguments, set()):
-            for name in step.arguments.keys() - {view.named_by} if isinstance(row.get(view.own_field), str) else ():
-                for cut in ("head", "tail"):
-                    hits[name, cut].append(
-                        cut_text(row[view.own_field], {name: cut}, step.arguments) == step.observation
-                    )
-    ranked = sorted(hits, key=lambda pair: sum(hits[pair]))
-    return {name: cut for name, cut in ranked if sum(hits[name, cut]) >= MOST * len(hits[name, cut])}
