@@ -8,7 +8,7 @@ from random import Random
 from nextstate.envs.environment import Opening
 
 WORDS = files("nextstate.envs").joinpath("words.txt").read_text(encoding="utf-8").split()
-"""The words that explorers use for names and contents. The shipped terminal corpus depends on their order."""
+"""The words that explorers use for names and contents. The shipped terminal corpora depend on their order."""
 
 
 @dataclass(frozen=True)

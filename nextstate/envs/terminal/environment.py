@@ -10,9 +10,10 @@ from pydantic import Field, ValidationError
 from nextstate.data.actions import Keystrokes, command_action, looks_like_keystrokes, parse_keystrokes
 from nextstate.envs.environment import Opening
 from nextstate.envs.policy import Moves
-from nextstate.envs.real import EnvironmentOptions, RealEnvironment, clip
+from nextstate.envs.real import EnvironmentFailed, EnvironmentOptions, RealEnvironment, clip
 from nextstate.envs.sandbox import FILE_FAULTS, HOME, check_sandbox, fault_script, require, version
 from nextstate.envs.terminal.explorer import explore, explore_carelessly
+from nextstate.envs.terminal.open_explorer import explore_openly
 from nextstate.envs.terminal.tmux import Tmux
 from nextstate.envs.terminal.wide_explorer import WIDE_PROGRAMS, explore_widely
 from nextstate.errors import describe_invalid
@@ -29,10 +30,12 @@ _ECHO_OR_PROMPT = re.compile(r"\A.*(\n> .*)*\n?|([~/][^\n$]*\$|>>>)\Z")
 
 
 class TerminalOptions(EnvironmentOptions):
-    explorer: Literal["basic", "wide", "careless"] = "basic"
+    explorer: Literal["basic", "wide", "careless", "open"] = "basic"
     """`basic` has files, folders and variables. `wide` adds pipelines, git, Python, editors, control keys and waits.
-    `careless` uses files whether or not they exist."""
+    `careless` uses files whether or not they exist. `open` types everyday commands and pipes, with any text."""
     faults: float = Field(0, ge=0, le=1)
+    keep_sandbox: bool = False
+    """Between episodes, only delete the files and restart bash. That is faster, but background jobs may survive it."""
 
 
 class Terminal(RealEnvironment):
@@ -52,9 +55,16 @@ class Terminal(RealEnvironment):
         require({"tmux": "tmux", "bash": "bash"} | (WIDE_PROGRAMS if self._wide else {}))
 
     def reset(self, seed: int = 0) -> Opening:
-        self.close()
-        self._tmux = Tmux()
-        self._tmux.start()
+        if self._tmux and self.options.keep_sandbox:
+            try:
+                self._tmux.restart()
+            except EnvironmentFailed:
+                self.close()  # so that the next reset starts a new sandbox
+                raise
+        else:
+            self.close()
+            self._tmux = Tmux()
+            self._tmux.start()
         versions = {"bash": version("bash"), "coreutils": version("ls"), "tmux": version("tmux", "-V")}
         versions |= {program: version(program) for program in WIDE_PROGRAMS if self._wide}
         return replace(_OPENING, meta={"versions": versions})
@@ -101,6 +111,8 @@ class Terminal(RealEnvironment):
         self._tmux.run_aside(fault_script(fault, active))
 
     def explore(self, opening: Opening, random: Random) -> Moves:
+        if self.options.explorer == "open":
+            return explore_openly(random)
         if self.options.explorer == "careless":
             return explore_carelessly(random, self.options.faults)
         return (explore_widely if self._wide else explore)(opening, random)

@@ -1,6 +1,6 @@
 """The `basic` and `careless` terminal explorers: files, folders and variables, with output that the history determines.
 
-The shipped corpus is the basic explorer's output. Any change to what it draws means recording the corpus again.
+`builtin:terminal` is the basic explorer's output. Any change to what it draws means recording that corpus again.
 """
 
 from collections.abc import Callable

@@ -5,7 +5,7 @@ import shlex
 import time
 
 from nextstate.envs.real import EnvironmentFailed
-from nextstate.envs.sandbox import Sandbox
+from nextstate.envs.sandbox import HOME, Sandbox
 
 COLUMNS, ROWS = 120, 40
 REPLY_SECONDS = 30
@@ -33,6 +33,13 @@ class Tmux:
         if not self.wait(REPLY_SECONDS):
             raise EnvironmentFailed("bash showed no prompt")
         self.read()
+
+    def restart(self) -> None:
+        """Empty the home folder and /tmp, but for tmux's socket, and start a new shell on a blank screen."""
+        delete = f"find {HOME} /tmp -mindepth 1 ! -path /tmp/tmux-\\* -delete"
+        self.run_aside(f"({delete} || (chmod -R u+rwx {HOME} /tmp; {delete}))")
+        self._send("respawn-pane -k")
+        self.start()
 
     def type(self, text: str) -> None:
         data = text.encode()
