@@ -53,6 +53,8 @@ class DataSettings(Settings):
     """The system prompt: `full` for a pretrained model, `compact` for a small one, or a `.jinja` file."""
     vocab_size: int = Field(8192, ge=300)
     """The most tokens in the tokenizer that is trained for a model that starts from scratch."""
+    word_pieces: NonNegativeInt | None = None
+    """For short shell sessions: a tokenizer made for copying, with this many pieces of words. 0 turns that off."""
     max_tokens: int = Field(32768, ge=16)
     """A longer trajectory keeps its opening turns that fit. A longer knowledge document is split."""
     loss_mask: bool = True

@@ -20,6 +20,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from nextstate.data.markup import END_OBSERVATION, END_THINK, OBSERVATION, THINK
 from nextstate.data.messages import Messages, Template
 from nextstate.data.reasoning import rule_written
+from nextstate.data.shell_phrases import ESCAPES, is_shell, shell_phrases, typed_words
 from nextstate.data.system_prompt import for_cpt, for_sft
 from nextstate.data.trajectory import Trajectory
 from nextstate.errors import UserError
@@ -27,6 +28,7 @@ from nextstate.progress import notice
 
 _END = "<|end|>"
 _CONTROL = [_END, "<|system|>", "<|user|>", "<|assistant|>"]
+_TAGS = [THINK, END_THINK, OBSERVATION, END_OBSERVATION]
 _BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
 # A domain whose turns have more characters than this, on average, shows screens or documents.
 _LONG_TURN = 150
@@ -52,8 +54,14 @@ def load_tokenizer(source: str | Path) -> PreTrainedTokenizerFast:
     return tokenizer
 
 
-def train_tokenizer(sample: Sequence[Trajectory], vocab_size: int, template: Template) -> PreTrainedTokenizerFast:
+def train_tokenizer(
+    sample: Sequence[Trajectory], vocab_size: int, template: Template, word_pieces: int | None = None
+) -> PreTrainedTokenizerFast:
     """Train on rendered text. Only boilerplate may merge across words."""
+    if word_pieces:
+        if is_shell(sample) and not _has_long_turns(sample):
+            return _for_shell(sample, vocab_size, template, word_pieces)
+        notice("data.word_pieces is for short shell sessions, so this data gets the usual tokenizer")
     wordings = cycle(map(Messages, (for_cpt(template), template, *for_sft(template))))
     domains: dict[str, list[Trajectory]] = defaultdict(list)
     for trajectory in sample:
@@ -64,7 +72,7 @@ def train_tokenizer(sample: Sequence[Trajectory], vocab_size: int, template: Tem
         rendered = [_texts(trajectory, next(wordings)) for trajectory in trajectories]
         turns = [turn for trajectory in trajectories for turn in trajectory.turns]
         texts += (own := list(chain(*rendered)))
-        if sum(len(turn.action) + len(turn.observation) for turn in turns) > _LONG_TURN * len(turns):
+        if _has_long_turns(trajectories):
             passages += stock_passages(rendered, most=room // len(domains))
         else:
             runs += common_runs(own, len(turns), most=vocab_size // 8 // len(domains))
@@ -73,9 +81,34 @@ def train_tokenizer(sample: Sequence[Trajectory], vocab_size: int, template: Tem
     # Runs then go the same way, since taking a passage out of the text could break one.
     if passages:
         runs, passages = [], runs + passages
+    return _trained(texts, vocab_size, runs, passages, _splitter(runs + passages))
+
+
+def _has_long_turns(trajectories: Sequence[Trajectory]) -> bool:
+    turns = [turn for trajectory in trajectories for turn in trajectory.turns]
+    return sum(len(turn.action) + len(turn.observation) for turn in turns) > _LONG_TURN * len(turns)
+
+
+def _for_shell(
+    sample: Sequence[Trajectory], vocab_size: int, template: Template, word_pieces: int
+) -> PreTrainedTokenizerFast:
+    """Few pieces of words, so that each is frequent and the model learns to copy them all. Digits stay single."""
+    phrases = shell_phrases(sample)
+    prompt, count = Counter(map(Messages(template).system, sample)).most_common(1)[0]
+    phrases += [line for line in prompt.splitlines(keepends=True) if count > 1 and len(line) > 1]
+    words = [word for trajectory in sample for word in dict.fromkeys(typed_words(trajectory))]
+    fixed = 256 + len(_CONTROL) + len(_TAGS) + len({*phrases, *ESCAPES})
+    splitter = _splitter(phrases, before_units=ESCAPES)
+    return _trained(words, max(fixed, min(vocab_size, fixed + word_pieces)), [], phrases + ESCAPES, splitter)
+
+
+def _trained(
+    texts: list[str], vocab_size: int, runs: list[str], passages: list[str], splitter: pre_tokenizers.PreTokenizer
+) -> PreTrainedTokenizerFast:
+    """`runs` may be merged into tokens, and each of `passages` is one. The result cuts text with `splitter`."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = _splitter(runs, without=passages)
-    tags = [AddedToken(tag, normalized=False) for tag in (THINK, END_THINK, OBSERVATION, END_OBSERVATION)]
+    tags = [AddedToken(tag, normalized=False) for tag in _TAGS]
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size - len(tags) - len(set(passages)),
         special_tokens=_CONTROL,
@@ -88,7 +121,7 @@ def train_tokenizer(sample: Sequence[Trajectory], vocab_size: int, template: Tem
         for passage in passages:
             vocabulary.setdefault(_BYTES.pre_tokenize_str(passage)[0][0], len(vocabulary))
         tokenizer.model = models.BPE(vocabulary, list(map(tuple, merges)), ignore_merges=True)
-    tokenizer.pre_tokenizer, tokenizer.decoder = _splitter(runs + passages), decoders.ByteLevel()
+    tokenizer.pre_tokenizer, tokenizer.decoder = splitter, decoders.ByteLevel()
     tokenizer.add_tokens(tags)
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, eos_token=_END, pad_token=_END, chat_template=_chat_template(), auto_map=_KEEP_CLASS
@@ -116,9 +149,12 @@ def _texts(trajectory: Trajectory, messages: Messages) -> list[str]:
     return [messages.system(trajectory), *map(messages.user, trajectory.turns), *map(messages.markup.escape, written)]
 
 
-def _splitter(phrases: list[str], without: Sequence[str] = ()) -> pre_tokenizers.PreTokenizer:
+def _splitter(
+    phrases: list[str], without: Sequence[str] = (), before_units: Sequence[str] = ()
+) -> pre_tokenizers.PreTokenizer:
+    unit = "|".join([*map(re.escape, before_units), UNIT])
     removing = [pre_tokenizers.Split(Regex(longest_of(without)), behavior="removed")] if without else []
-    isolating = pre_tokenizers.Split(Regex(f"{longest_of(phrases)}|{UNIT}" if phrases else UNIT), behavior="isolated")
+    isolating = pre_tokenizers.Split(Regex(f"{longest_of(phrases)}|{unit}" if phrases else unit), behavior="isolated")
     return pre_tokenizers.Sequence([*removing, isolating, _BYTES])
 
 

@@ -188,7 +188,7 @@ class Plan:
         return job.folder
 
     def trained_tokenizer(self, chunks: list[Chunk], verdicts: list[np.ndarray]) -> Path:
-        settings = self.settings.model_dump(include={"pools", "vocab_size"})
+        settings = self.settings.model_dump(include={"pools", "vocab_size", "word_pieces"})
         depends_on = [settings, self.inputs.prompt, [chunk.content for chunk in chunks]]
         job = self._job(
             "tokenizer", depends_on, partial(_train_tokenizer, chunks, verdicts, self.settings, self.stand_in)
@@ -238,7 +238,7 @@ def _train_tokenizer(
     if stand_in:
         plain_tokenizer(sample).save_pretrained(folder)
         return
-    train_tokenizer(sample, settings.vocab_size, settings.template).save_pretrained(folder)
+    train_tokenizer(sample, settings.vocab_size, settings.template, settings.word_pieces).save_pretrained(folder)
 
 
 def _copy_tokenizer(source: str, folder: Path, tick: Tick) -> None:
