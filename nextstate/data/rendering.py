@@ -11,6 +11,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
 
 import jinja2
@@ -77,6 +78,11 @@ class Renderer:
         self._space = opened[1] if opened else "\n"
         self.cues = {False: self.encode(before_answer), True: self.encode(before_reply)}
         self._check()
+
+    @cached_property
+    def longest_token(self) -> int:
+        """No token stands for more characters than this."""
+        return max(map(len, self.tokenizer.get_vocab()))
 
     def using(self, template: Template) -> Self:
         """The same, under another system prompt."""

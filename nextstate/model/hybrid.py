@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from nextstate.kernels.cross_entropy import linear_logprobs
+from nextstate.kernels.segments import Indices
 from nextstate.model.config import ModelConfig
 from nextstate.model.forest import Forest, ForestMixer, Mixer, Sample
 from nextstate.model.language_model import LanguageModel, Scores
@@ -91,6 +92,17 @@ class HybridModel(LanguageModel):
 
     def score(self, samples: Sequence[Sample], temperature: float = 1.0) -> Scores:
         forest = Forest([sample.tokens for sample in samples])
-        inputs = (forest.tokens, *forest.targets(samples), forest.multiplicity.astype(np.float32))
+        return self._score(forest, *forest.targets(samples), temperature)
+
+    def _logprobs(self, samples: Sequence[Sample]) -> Tensor:
+        """Every token is a target here, so the output head runs once for a target that sequences share."""
+        forest, vocabulary = Forest([sample.tokens for sample in samples]), self.config.vocab_size
+        rows, labels = forest.targets(samples)
+        distinct, places = np.unique(rows * vocabulary + labels, return_inverse=True)
+        logprobs = self._score(forest, distinct // vocabulary, distinct % vocabulary, 1.0).logprobs
+        return logprobs[torch.as_tensor(places, device=self.device)]
+
+    def _score(self, forest: Forest, target_rows: Indices, targets: Indices, temperature: float) -> Scores:
+        inputs = (forest.tokens, target_rows, targets, forest.multiplicity.astype(np.float32))
         tokens, rows, labels, multiplicity = (torch.as_tensor(array, device=self.device) for array in inputs)
         return self(tokens, ForestMixer(forest.segments, self.device), rows, labels, multiplicity, temperature)

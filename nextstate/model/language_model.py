@@ -51,4 +51,7 @@ class LanguageModel(nn.Module, ABC):
         if not len(sequences):
             return []
         samples = [Sample(np.array(tokens, dtype=np.int64), np.ones(len(tokens), dtype=bool)) for tokens in sequences]
-        return list(self.score(samples).logprobs.split([sample.targets for sample in samples]))
+        return list(self._logprobs(samples).split([sample.targets for sample in samples]))
+
+    def _logprobs(self, samples: Sequence[Sample]) -> Tensor:
+        return self.score(samples).logprobs

@@ -22,7 +22,7 @@ from nextstate.data.rendering import Renderer
 from nextstate.data.settings import POOLS, DataSettings
 from nextstate.data.token_store import write_indexed
 from nextstate.data.tokenizer import load_tokenizer, train_tokenizer
-from nextstate.data.trajectory import Turn, write_trajectories
+from nextstate.data.trajectory import Turn, read_trajectories, write_trajectories
 from nextstate.errors import UserError
 from tests.data.episodes import episode, trajectory, words
 from tests.data.importers import logs
@@ -365,3 +365,16 @@ def test_inspect(run, tmp_path):
         inspect(tmp_path / "logs", "--episode", 6)
     documents = "".join(inspect(prepared.path, "--episode", number) for number in range(1, 6))
     assert f"⟦<predicted_observation>{episode(0).turns[0].observation}</predicted_observation><|end|>⟧" in documents
+
+
+def test_a_turn_that_cannot_fit_is_counted_without_being_tokenised(corpus, tmp_path, monkeypatch):
+    episodes, longest, encode_all = list(read_trajectories(corpus))[:40], [0], Renderer.encode_all
+    episodes[3].turns[2].observation = " ".join(map(str, range(100_000)))
+    write_trajectories(tmp_path / "huge.jsonl", episodes)
+    monkeypatch.setattr(
+        Renderer, "encode_all", lambda self, texts: longest.extend(map(len, texts)) or encode_all(self, texts)
+    )
+    settings = DataSettings(sources=[str(tmp_path / "huge.jsonl")], template="compact", vocab_size=400, max_tokens=2048)
+    account = prepare(settings, None, tmp_path / "data", 0).manifest.account
+    assert (account.cut, account.turns["turns past data.max_tokens"]) == (1, len(episodes[3].turns) - 2)
+    assert 0 < max(longest) < 10_000

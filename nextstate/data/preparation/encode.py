@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import lru_cache
 from hashlib import sha256
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -89,7 +90,7 @@ def encode_trajectories(
     encoder, remaining = _Encoder(settings, tokenizer), iter(verdicts.tolist())
     for lines in _batches(chunk, tick):
         admitted = [row for line in lines if (row := encoder.admit(line, next(remaining), validation_start))]
-        histories = encoder.renderer.histories([trajectory for trajectory, _, _ in admitted])
+        histories = encoder.renderer.histories([encoder.within_reach(trajectory) for trajectory, _, _ in admitted])
         for row, history in zip(admitted, histories, strict=True):
             encoder.add_trajectory(*row, history, seed)
     encoder.write(folder)
@@ -129,6 +130,16 @@ class _Encoder:
             self.account.count(reason, 1, len(trajectory.turns))
             return None
         return trajectory, "validation" if pool == "test" and task >= validation_start else pool, line
+
+    def within_reach(self, trajectory: Trajectory) -> Trajectory:
+        """Without the turns that cannot fit even as the longest tokens. Tokenising takes 100 times a text's memory."""
+        sizes = accumulate(len(turn.state) + len(turn.action) + len(turn.observation) for turn in trajectory.turns)
+        reach = bisect_right(list(sizes), self.settings.max_tokens * self.renderer.longest_token)
+        return (
+            trajectory
+            if reach == len(trajectory.turns)
+            else trajectory.model_copy(update={"turns": trajectory.turns[:reach]})
+        )
 
     def add_trajectory(self, trajectory: Trajectory, pool: Pool, line: bytes, history: History, seed: int) -> None:
         fit = bisect_right(history.answers, self.settings.max_tokens, key=lambda span: span[1])
