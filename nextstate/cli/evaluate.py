@@ -7,7 +7,17 @@ from typing import Annotated
 
 import typer
 
-from nextstate.cli.options import Data, LogNames, Model, ModelName, ModelTemplate, NoLogs, chosen_logs, parse_options
+from nextstate.cli.options import (
+    Data,
+    LogNames,
+    LogTokens,
+    Model,
+    ModelName,
+    ModelTemplate,
+    NoLogs,
+    chosen_logs,
+    parse_options,
+)
 from nextstate.errors import UserError
 from nextstate.progress import notice
 
@@ -19,6 +29,12 @@ def evaluate(
     model: Model,
     data: Data,
     out: Annotated[Path, typer.Option(help="The folder for predictions, scores and the report.", file_okay=False)],
+    logs: LogNames = None,
+    no_logs: NoLogs = False,
+    log_tokens: LogTokens = None,
+    metric: Annotated[
+        list[str] | None, typer.Option(metavar="FILE.py:NAME", help="Also report your reward function. Repeatable.")
+    ] = None,
     limit: Limit = None,
     temperature: Annotated[float | None, typer.Option(min=0, help="Default: greedy; 0.6 for benchmark rows.")] = None,
     max_new_tokens: Annotated[
@@ -68,6 +84,9 @@ def evaluate(
             rollout=rollout,
             against=against,
             rubric=rubric,
+            logs=chosen_logs(logs, no_logs),
+            log_tokens=log_tokens,
+            metrics=metric or (),
             concurrency=concurrency,
             timeout=timeout,
         )

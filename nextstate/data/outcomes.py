@@ -11,10 +11,11 @@ The wording is English. A command that fails silently and has no exit code count
 """
 
 import errno
-import json
 import re
 from dataclasses import dataclass
 from typing import Any
+
+from nextstate.data.actions import parse_json
 
 _EDGE = 2000
 """Wording is read in this many characters at each end of a text, where programs put their complaints."""
@@ -87,6 +88,12 @@ def is_failure(observation: str) -> bool:
     return outcome_of(observation).failed
 
 
+def misreports_outcome(truth: str, prediction: str) -> bool:
+    """Whether a prediction gets success or failure wrong. Clients go by the flag, so one that is off is wrong too."""
+    real, guess = outcome_of(truth), outcome_of(prediction)
+    return real.failed != guess.failed or (real.flagged is True and guess.flagged is False)
+
+
 def outcome_of(observation: str, depth: int = 4) -> Outcome:
     """`depth` is how many envelopes may be opened: a proxy wraps a server's reply, which wraps a tool's."""
     text = observation.strip()
@@ -99,16 +106,6 @@ def outcome_of(observation: str, depth: int = 4) -> Outcome:
     if depth and (reply := parse_json(text)) is not None:
         return _of_json(reply, depth)
     return Outcome(_worded_as_failure(text))
-
-
-def parse_json(text: str) -> dict[str, Any] | list[Any] | None:
-    """The JSON object or array that is the whole text, or None."""
-    if not text.lstrip().startswith(("{", "[")):
-        return None
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return None
 
 
 def _exit_code(text: str) -> int | None:

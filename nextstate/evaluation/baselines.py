@@ -8,15 +8,18 @@ vote. From `rm a.txt` the baseline predicts what `rm b.txt` prints. It does not 
 import random
 import re
 from array import array
+from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 
-from nextstate.data.actions import plain
+from nextstate.data.actions import canonical, plain
+from nextstate.data.pools import task_hash
 from nextstate.data.prepared import Prepared
 from nextstate.data.settings import Pool
 from nextstate.data.trajectory import Trajectory
@@ -42,6 +45,7 @@ class TrainingTurn:
     observation: str
     previous: str
     """The state or observation before the action."""
+    task: int
 
 
 @dataclass
@@ -53,15 +57,29 @@ class TrainingTurns:
     """False if the pools outgrew the bound, and these are a random sample of their trajectories."""
     stamp: str = ""
     """Changes when the turns do."""
-    _contents: set[int] = field(default_factory=set)
+    held_out: bool = False
+    """A query is not answered from the turns of its own task."""
+    _episodes: dict[int, list[tuple[str, str, set[int]]]] = field(default_factory=dict)
+    """The id, task and turns of each trajectory, under its longest turn."""
 
     def add(self, trajectory: Trajectory) -> None:
-        self._contents.add(_content(trajectory))
+        if hashes := _turn_hashes(trajectory):
+            known = trajectory.id, trajectory.task, set(hashes)
+            self._episodes.setdefault(max(hashes, key=hashes.__getitem__), []).append(known)
+        task = task_hash(trajectory)
         for index, turn in enumerate(trajectory.turns):
-            self.turns.append(TrainingTurn(trajectory.domain, turn.action, turn.observation, screen(trajectory, index)))
+            previous = screen(trajectory, index)
+            self.turns.append(TrainingTurn(trajectory.domain, turn.action, turn.observation, previous, task))
 
     def __contains__(self, trajectory: Trajectory) -> bool:
-        return _content(trajectory) in self._contents
+        """Whether it was trained on, whole or without the turns that a filter dropped."""
+        turns = set(_turn_hashes(trajectory))
+        for name, task, kept in (known for turn in turns for known in self._episodes.get(turn, ())):
+            # Without a task or an equal id, only most of its turns identify a trajectory.
+            same = name == trajectory.id or (task == trajectory.task and (task or 2 * len(kept) > len(turns)))
+            if kept == turns or (same and kept < turns):
+                return True
+        return False
 
 
 def screen(trajectory: Trajectory, turn: int) -> str:
@@ -69,28 +87,36 @@ def screen(trajectory: Trajectory, turn: int) -> str:
     return trajectory.turns[turn].state or (trajectory.turns[turn - 1].observation if turn else "")
 
 
-def read_training_turns(prepared: Prepared) -> TrainingTurns:
+def training_trajectories(prepared: Prepared) -> Iterator[Trajectory]:
+    """The trajectories of the training pools in a random order, so that any bound leaves a fair sample."""
     pools = [prepared.pool(name) for name in _TRAINING_POOLS if prepared.size(name)]
-    total = sum(map(len, pools))
-    places = random.Random(0).sample(range(total), min(total, MAX_TURNS))
-    training, characters = TrainingTurns(complete=len(places) == total, stamp=prepared.fingerprint), 0
-    with progress("Reading the training turns", len(places)) as advance:
-        for place in places:
+    starts = list(accumulate(map(len, pools), initial=0))
+    for place in random.Random(0).sample(range(starts[-1]), min(starts[-1], MAX_TURNS + 1)):
+        pool = bisect_right(starts, place) - 1
+        yield pools[pool][place - starts[pool]]
+
+
+def read_training_turns(prepared: Prepared) -> TrainingTurns:
+    return collect_turns(training_trajectories(prepared), prepared.fingerprint)
+
+
+def collect_turns(trajectories: Iterable[Trajectory], stamp: str, held_out: bool = False) -> TrainingTurns:
+    training, characters = TrainingTurns(stamp=stamp, held_out=held_out), 0
+    with progress("Reading the turns for the baseline", None) as advance:
+        for trajectory in trajectories:
             if len(training.turns) >= MAX_TURNS or characters >= MAX_CHARACTERS:
                 training.complete = False
                 break
-            for pool in pools:
-                if place < len(pool):
-                    break
-                place -= len(pool)
-            training.add(trajectory := pool[place])
+            training.add(trajectory)
             characters += sum(len(turn.action) + len(turn.observation) + len(turn.state) for turn in trajectory.turns)
             advance()
     return training
 
 
-def _content(trajectory: Trajectory) -> int:
-    return hash(tuple((turn.action, turn.observation) for turn in trajectory.turns))
+def _turn_hashes(trajectory: Trajectory) -> dict[int, int]:
+    """Each turn's hash and length. `prepare` respells actions, so they are compared in the canonical form."""
+    turns = ((canonical(turn.action), turn.observation) for turn in trajectory.turns)
+    return {hash(turn): sum(map(len, turn)) for turn in turns}
 
 
 class RepeatLast(WorldModel):
@@ -127,9 +153,10 @@ class NearestTurn(WorldModel):
             action = query.trajectory.turns[query.turn].action
             index = self._indexes.get(query.trajectory.domain) or self._any_domain
             votes: dict[str, float] = defaultdict(float)
-            for turn, nearness in index.nearest(action, screen(query.trajectory, query.turn)):
+            excluded = task_hash(query.trajectory) if self._training.held_out else None
+            for turn, nearness in index.nearest(action, screen(query.trajectory, query.turn), excluded):
                 votes[_adapt(turn, action)] += nearness**4  # one true repeat outweighs many loose matches
-            yield number, Answer(max(votes, key=votes.__getitem__), truncated=False)
+            yield number, Answer(max(votes, key=votes.__getitem__, default=""), truncated=False)
 
 
 class _Index:
@@ -139,20 +166,23 @@ class _Index:
         self._turns = turns
         self._postings: dict[int, array[int]] = defaultdict(lambda: array("i"))
         self._sizes = np.zeros(len(turns), np.float32)
+        self._tasks = np.array([turn.task for turn in turns], np.uint64)
         for number, turn in enumerate(turns):
             features = _features(turn.action, turn.previous)
             self._sizes[number] = features.total()
             for feature in features:
                 self._postings[feature].append(number)
 
-    def nearest(self, action: str, previous: str) -> list[tuple[TrainingTurn, float]]:
+    def nearest(self, action: str, previous: str, excluded: int | None) -> list[tuple[TrainingTurn, float]]:
         features = _features(action, previous)
         shared = np.zeros_like(self._sizes)
         for feature, weight in features.items():
             if feature in self._postings:
                 shared[np.frombuffer(self._postings[feature], np.intc)] += weight
         nearness = shared / (self._sizes + features.total() - shared)
-        near = np.flatnonzero(nearness >= 0.7 * nearness.max())
+        if excluded is not None:
+            nearness[self._tasks == np.uint64(excluded)] = -1
+        near = np.flatnonzero(nearness >= 0.7 * max(0, nearness.max()))
         best = near[np.argsort(-nearness[near], kind="stable")[:NEIGHBOURS]]
         return [(self._turns[number], float(nearness[number])) for number in best]
 

@@ -1,36 +1,34 @@
 """`nextstate eval`: score one model on any data with any judge, also on its own predictions or against another."""
 
-import json
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from nextstate.data.gathering import files_of, gather_trajectories, is_run
 from nextstate.data.messages import Template
 from nextstate.data.prepared import find_prepared
-from nextstate.data.trajectory import Turn
 from nextstate.errors import UserError
 from nextstate.evaluation import benchmark, outputs
-from nextstate.evaluation.baselines import read_training_turns, score_baselines
-from nextstate.evaluation.results import TurnResult, every_turn, key_of, predict_and_judge, rejudge
-from nextstate.evaluation.summary import Figures, figures, grouped, paired, summarise
+from nextstate.evaluation.baselines import TrainingTurns, collect_turns, read_training_turns, score_baselines
+from nextstate.evaluation.comparison import EarlierEvaluation, SelfFed, against_best, by_depth
+from nextstate.evaluation.results import TurnResult, every_turn, predict_and_judge, rejudge, with_metrics
+from nextstate.evaluation.summary import Figures, summarise
+from nextstate.evaluation.tables import LOGS_ALONE
+from nextstate.grounding.grounded_model import GroundedModel
+from nextstate.grounding.opening import is_no_model, logs_for, open_grounding
 from nextstate.hashing import digest
 from nextstate.inference.opening import open_generator
 from nextstate.inference.stored import journaled
-from nextstate.inference.world_model import Answer, PromptedModel, Query, WorldModel
-from nextstate.progress import notice
+from nextstate.inference.world_model import ForgettingModel, Query, WorldModel
 from nextstate.scoring.judge import Judge, OfflineJudge
+from nextstate.scoring.reward import RewardFunction
 from nextstate.scoring.rubric import VERSION as RUBRIC
-from nextstate.scoring.rubric import overall, score
 
 VERSION = 1
 _ROWS_BESIDE_AN_LLM_JUDGE = 300
-_DEPTHS = (1, 2, 3, 4, 5, 7, 9, 13, 17, 25, 33, 65)
-"""The first turn of each band of depth in `--rollout`."""
 
 
 @dataclass(frozen=True)
@@ -83,10 +81,16 @@ class EvalOptions:
     concurrency: int = 32
     timeout: float = 600
     rubric: int = RUBRIC
+    logs: list[str] | None = None
+    """None is the logs that the model's run carries."""
+    log_tokens: int | None = None
+    metrics: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         if bool(self.judge) != bool(self.judge_model) or (self.judge_prompts and not self.judge):
             raise UserError("an LLM judge needs both --judge URL and --judge-model NAME")
+        if is_no_model(self.model) and (self.model_name or self.template):
+            raise UserError("--model-name and --template go with a URL, not with MODEL none")
         if (self.out / "recipe.toml").exists():
             raise UserError(f"--out {self.out} is a run folder, with a report of its own. Try {self.out / 'eval'}")
 
@@ -97,7 +101,11 @@ class EvalOptions:
 
 def evaluate(options: EvalOptions) -> Figures:
     """Write the outputs, print the tables, and return what `scores.json` holds."""
+    logs, metrics = logs_for(options.model, options.logs), list(map(RewardFunction, options.metrics))
     inputs = read_inputs(options.data, options.seed, options.limit, options.out)
+    if logs and inputs.is_benchmark:
+        raise UserError("benchmark rows are asked without logs. Give --no-logs, or `nextstate import` the rows first")
+    measured = partial(with_metrics, functions=metrics, threads=options.concurrency)
     if options.rollout and inputs.is_benchmark:
         raise UserError("--rollout needs whole trajectories. Make them from the rows with `nextstate import`")
     temperature, max_new_tokens = options.temperature or 0.0, options.max_new_tokens
@@ -109,9 +117,9 @@ def evaluate(options: EvalOptions) -> Figures:
         servers: dict[str, Callable[[], Figures]] = {}
         judge = _open_judge(options, inputs, stack, servers)
         earlier = EarlierEvaluation(options.against, inputs.queries, judge) if options.against else None
-        model = _open_model(options, inputs, stack, servers)
+        model = _open_model(options, logs, inputs, stack, servers)
         options.out.mkdir(parents=True, exist_ok=True)
-        results = predict_and_judge(model, inputs.queries, judge, temperature, max_new_tokens)
+        results = measured(predict_and_judge(model, inputs.queries, judge, temperature, max_new_tokens))
         scores = {
             "version": VERSION,
             "model": model.name,
@@ -123,15 +131,17 @@ def evaluate(options: EvalOptions) -> Figures:
             "temperature": temperature,
             "max_new_tokens": max_new_tokens,
             "seed": options.seed,
+            "logs": list(map(str, logs)),
             **summarise(results),
         }
         if options.rollout:
             fed = predict_and_judge(SelfFed(model), inputs.queries, judge, temperature, max_new_tokens)
             scores["rollout"] = {**summarise(fed), "by_depth": by_depth(results, fed)}
+        scores |= _beside(options, model, inputs.queries, results, measured)
         scores["servers"] = {role: account() for role, account in servers.items()}
     if earlier:
         scores["comparison"] = earlier.compare(results)
-    scores |= _baselines(options, inputs, results)
+    scores["verdict"] = outputs.verdict(scores)
     outputs.write(options.out, scores, results)
     outputs.show(options.out, scores)
     if scores["failed"] == scores["rows"]:
@@ -156,104 +166,71 @@ def _open_judge(
 
 
 def _open_model(
-    options: EvalOptions, inputs: EvalInputs, stack: ExitStack, servers: dict[str, Callable[[], Figures]]
+    options: EvalOptions,
+    logs: list[str | Path],
+    inputs: EvalInputs,
+    stack: ExitStack,
+    servers: dict[str, Callable[[], Figures]],
 ) -> WorldModel:
-    generator = open_generator(options.model, options.model_name, options.template, **options.connection)
-    if usage := stack.enter_context(generator).usage:
-        servers["model"] = lambda: {**usage.model_dump(), "errors": {}}
-    framing = benchmark.BenchmarkFraming if inputs.is_benchmark else PromptedModel
-    return journaled(framing(generator), options.out / "cache" / "model.jsonl")
+    model = None
+    if not is_no_model(options.model):
+        generator = open_generator(
+            options.model, options.model_name, options.template, scored=bool(logs), **options.connection
+        )
+        if usage := stack.enter_context(generator).usage:
+            servers["model"] = lambda: {**usage.model_dump(), "errors": {}}
+        framing = benchmark.BenchmarkFraming if inputs.is_benchmark else ForgettingModel
+        model = journaled(framing(generator, log_tokens=options.log_tokens), options.out / "cache" / "model.jsonl")
+    if grounding := open_grounding(options.model, logs):
+        return GroundedModel(grounding, model, held_out=True)
+    assert model
+    return model
 
 
-def _baselines(options: EvalOptions, inputs: EvalInputs, results: list[TurnResult]) -> Figures:
-    """Score the baselines. They would treble an LLM judge's cost, so the offline rubric then compares a sample."""
-    found: Figures = {}
-    offline = OfflineJudge(options.rubric)
+def _beside(
+    options: EvalOptions,
+    model: WorldModel,
+    queries: list[Query],
+    results: list[TurnResult],
+    measured: Callable[[list[TurnResult]], list[TurnResult]],
+) -> Figures:
+    """Score the baselines, and the logs and the model each alone.
+
+    They would multiply an LLM judge's cost, so with one they are all compared on a sample, by the offline rubric.
+    """
+    found: Figures = {"grounding": None}
+    offline, training = OfflineJudge(options.rubric), _training_turns(options, model)
+    if training and training.turns and not training.held_out:
+        found["trained_on"] = sum(query.trajectory in training for query in queries if query.turn == 0)
     if options.judge:
         sample = sorted(results, key=lambda result: result.query.seed)[:_ROWS_BESIDE_AN_LLM_JUDGE]
         found["offline"] = summarise(results := rejudge(sample, offline))
-    prepared = find_prepared(Path(options.model))
-    training = read_training_turns(prepared) if prepared else None
-    baselines = score_baselines([result.query for result in results], training, options.out / "cache", offline)
-    found["baselines"] = {name: rows and summarise(rows) for name, rows in baselines.items()}
-    if training and training.turns:
-        found["trained_on"] = sum(query.trajectory in training for query in inputs.queries if query.turn == 0)
-    return found
-
-
-class EarlierEvaluation:
-    """The results in an earlier `--out` folder, for a paired comparison."""
-
-    def __init__(self, folder: Path, queries: Sequence[Query], judge: Judge):
-        """Raise before any prediction is made if the two evaluations are not comparable."""
-        try:
-            scores = json.loads((folder / "scores.json").read_bytes())
-            self._model, their_judge = scores["model"], scores["judge"]
-            with (folder / "predictions.jsonl").open("rb") as lines:
-                rows = {row["key"]: row for row in (line.get("nextstate", line) for line in map(json.loads, lines))}
-            answers = {key: (row["prediction"], bool(row["exact"]), float(row["score"])) for key, row in rows.items()}
-        except (OSError, ValueError, KeyError, TypeError, AttributeError):
-            raise UserError(f"--against {folder}: name the --out folder of a finished `nextstate eval`") from None
-        if their_judge != judge.name:
-            raise UserError(f"{folder} was judged by {their_judge}, not {judge.name}. Use the same judge for both")
-        if missing := sum(key_of(query) not in answers for query in queries):
-            raise UserError(
-                f"{folder} lacks {missing:,} of these {len(queries):,} turns. Use the same DATA, --limit and --seed"
+        queries = [result.query for result in results]
+    lookups = score_baselines(queries, training, options.out / "cache", offline)
+    found["baselines"] = {name: rows and summarise(measured(rows)) for name, rows in lookups.items()}
+    if isinstance(model, GroundedModel):
+        whole = found.get("offline") or summarise(results)
+        found["grounding"] = {
+            "turns": model.grounding.logs.turns,
+            "logs_alone": whole,
+            "model_alone": None,
+            "both": None,
+        }
+        if model.model:
+            logs_alone = lookups[LOGS_ALONE] = predict_and_judge(
+                GroundedModel(model.grounding, held_out=True), queries, offline
             )
-        self._remarked = judge.rubric is not None and scores.get("rubric", 1) != judge.rubric
-        if self._remarked:
-            notice(f"{folder} was marked by another version of the offline rubric, so its predictions are marked again")
-        self._rows = {}
-        for query in queries:
-            prediction, exact, marked = answers[key_of(query)]
-            if self._remarked:
-                marked = overall(score(query.trajectory, query.turn, prediction, judge.rubric or RUBRIC))
-            self._rows[key_of(query)] = SimpleNamespace(score=marked, exact=exact)
-
-    def compare(self, results: Sequence[TurnResult]) -> Figures:
-        domains = grouped(results, lambda result: [result.domain])
-        by_domain = {name: self._paired(rows) for name, rows in domains.items()}
-        return {"against": self._model, "marked_again": self._remarked, **self._paired(results), "domains": by_domain}
-
-    def _paired(self, results: Sequence[TurnResult]) -> Figures:
-        return paired(results, [self._rows[key_of(result.query)] for result in results])
+            alone = predict_and_judge(model.model, queries, offline, options.temperature or 0.0, options.max_new_tokens)
+            parts = {"logs_alone": summarise(measured(logs_alone)), "model_alone": summarise(measured(alone))}
+            found["grounding"] |= parts | {"both": whole}
+    return found | {"lookup": against_best(results, lookups)}
 
 
-class SelfFed(WorldModel):
-    """Replays the recorded actions on the model's own observations. It needs a query for every turn."""
-
-    def __init__(self, model: WorldModel):
-        self.name, self._model = f"{model.name} on its own predictions", model
-
-    def predict(
-        self, queries: Sequence[Query], temperature: float = 0.0, max_new_tokens: int | None = None
-    ) -> Iterator[tuple[int, Answer]]:
-        depths = defaultdict(list)
-        for index, query in enumerate(queries):
-            depths[query.turn].append(index)
-        histories: dict[int, list[Turn]] = defaultdict(list)
-        for depth, indexes in sorted(depths.items()):
-            asked = []
-            for query in (queries[index] for index in indexes):
-                turn, history = query.trajectory.turns[depth], histories[id(query.trajectory)]
-                # A recorded state after the first would put the episode back on the real track.
-                history.append(turn.model_copy(update={"observation": "", "state": "" if depth else turn.state}))
-                asked.append(Query(query.trajectory.model_copy(update={"turns": list(history)}), depth, query.seed))
-            for place, prediction in self._model.predict(asked, temperature, max_new_tokens):
-                history = histories[id(queries[indexes[place]].trajectory)]
-                history[-1] = history[-1].model_copy(update={"observation": prediction.observation or ""})
-                yield indexes[place], prediction
-
-
-def by_depth(real: Sequence[TurnResult], own: Sequence[TurnResult]) -> list[Figures]:
-    """The same turns with the real history and with the model's own, in bands of depth."""
-
-    def band(result: TurnResult) -> list[int]:
-        return [max(first for first in _DEPTHS if first <= result.query.turn + 1)]
-
-    bands, fed = [], grouped(own, band)
-    for first, rows in grouped(real, band).items():
-        last = max(result.query.turn + 1 for result in rows)
-        label = f"{first}-{last}" if last > first else str(first)
-        bands.append({"turns": label, "real": figures(rows), "own": figures(fed[first])})
-    return bands
+def _training_turns(options: EvalOptions, model: WorldModel) -> TrainingTurns | None:
+    """What the nearest-turn baseline searches: the model's training pools, or else the logs."""
+    if not is_no_model(options.model) and (prepared := find_prepared(Path(options.model))):
+        return read_training_turns(prepared)
+    if isinstance(model, GroundedModel):
+        logs = model.grounding.logs
+        return collect_turns(logs.trajectories(), f"logs {logs.fingerprint}", held_out=True)
+    return None

@@ -28,7 +28,7 @@ _TOKEN = re.compile(r"\w+|.", re.DOTALL)
 def draw(results: Sequence[TurnResult], count: int) -> list[Figures]:
     """Take a random turn of each domain and tag in rotation, stateful ones first, without repeating a command."""
     shuffled = random.Random(0).sample(results, len(results))
-    groups = grouped(shuffled, lambda result: [(result.domain, min(result.turn.tags, default=""))])
+    groups = grouped(shuffled, lambda result: [(result.domain, min(result.tags, default=""))])
     order = sorted(groups, key=lambda name: (name[1] != "stateful", name[1] == "silent", name[1]))
     # Stateful turns are the ones that show whether a model follows the episode, so they get two places a round.
     columns = [rows for name in order for rows in _columns(groups[name], 2 if name[1] == "stateful" else 1)]

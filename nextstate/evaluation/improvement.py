@@ -30,7 +30,7 @@ from nextstate.evaluation.summary import Figures, paired, summarise
 from nextstate.hashing import digest
 from nextstate.inference.opening import open_generator
 from nextstate.inference.stored import journaled
-from nextstate.inference.world_model import PromptedModel, Query
+from nextstate.inference.world_model import ForgettingModel, Query
 from nextstate.progress import notice
 from nextstate.scoring.judge import Judge, OfflineJudge
 from nextstate.scoring.llm_judge import LlmJudge, Quote, quote_history, quoted
@@ -154,7 +154,7 @@ def improve(options: ImprovementOptions) -> Figures:
             servers["model"] = generator.usage
 
         def score(template: Template, queries: list[Query]) -> list[TurnResult]:
-            model = journaled(PromptedModel(generator, template), options.out / "cache" / f"{digest(template)}.jsonl")
+            model = journaled(ForgettingModel(generator, template), options.out / "cache" / f"{digest(template)}.jsonl")
             results = predict_and_judge(model, queries, judge, 0.0, options.max_new_tokens)
             if all(result.failed for result in results):
                 raise UserError(f"every turn failed ({results[0].judgement()['error_message']}), so none can be scored")

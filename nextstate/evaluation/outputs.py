@@ -32,6 +32,7 @@ def write(out: Path, scores: Figures, results: list[TurnResult]) -> None:
         name=scores["model"],
         scores=scores,
         headline=_headline(scores),
+        systems=_systems(scores),
         remarks=_remarks(scores),
         examples=examples.draw(results, _EXAMPLES),
         misses=examples.misses(results),
@@ -41,7 +42,11 @@ def write(out: Path, scores: Figures, results: list[TurnResult]) -> None:
 
 def show(out: Path, scores: Figures) -> None:
     printing.show(tables.breakdown(f"By domain, judged by {scores['judge']}", scores["domains"]))
-    printing.show(tables.breakdown("By kind of turn", scores["tags"]))
+    printing.show(tables.breakdown("By kind of turn", tables.kinds(scores)))
+    printing.show(tables.sources(scores))
+    printing.show(tables.rates(_systems(scores)))
+    if scores["confidence"]:
+        printing.show(tables.thresholds(list(_systems(scores))[-1], scores))
     printing.show(tables.axes(scores))
     printing.show(tables.worst_actions(scores))
     if rollout := scores.get("rollout"):
@@ -53,14 +58,35 @@ def show(out: Path, scores: Figures) -> None:
         f"\nOverall {scores['overall']:.2f} (mean of domains), {scores['overall_by_row']:.2f} (mean of rows), "
         f"judged by {scores['judge']}."
     )
-    for line in (tables.unusable_answers(scores), *_remarks(scores), f"Report: {out / 'report.html'}"):
+    for line in (
+        tables.unusable_answers(scores),
+        *_remarks(scores),
+        scores["verdict"],
+        f"Report: {out / 'report.html'}",
+    ):
         printing.say(line)
+
+
+def verdict(scores: Figures) -> str:
+    grounding = scores["grounding"]
+    subject = (
+        "The model" if not grounding else "The model with the logs" if grounding["both"] else "Answering from the logs"
+    )
+    return tables.verdict(subject, scores, scores["lookup"])
+
+
+def _systems(scores: Figures) -> dict[str, Figures]:
+    """What was evaluated, last, after its parts."""
+    if not (grounding := scores["grounding"]):
+        return {scores["model"]: scores.get("offline", scores)}
+    names = {"logs_alone": tables.LOGS_ALONE, "model_alone": "the model alone", "both": "the model with the logs"}
+    return {name: grounding[key] for key, name in names.items() if grounding[key]}
 
 
 def _headline(scores: Figures) -> printing.Table:
     offline = scores.get("offline", scores)
     title = f"Beside the baselines, by the offline rubric on {offline['rows']:,} turns"
-    return tables.headline({scores["model"]: offline}, scores["baselines"], title)
+    return tables.headline(_systems(scores), scores["baselines"], title)
 
 
 def _remarks(scores: Figures) -> list[str]:
@@ -78,6 +104,8 @@ def _remarks(scores: Figures) -> list[str]:
     remarks += [f"{count:,} failed: {message}" for message, count in scores["errors"].items()]
     if "rollout" in scores:
         remarks.append(f"Fed its own predictions. {tables.unusable_answers(scores['rollout'])}")
+    if scores["logs"]:
+        remarks.append(f"Grounded in {', '.join(scores['logs'])}. No turn is answered from the logs of its own task.")
     if scores.get("trained_on"):
         remarks.append(
             f"Warning: {scores['trained_on']:,} of these trajectories are in the model's training pools. "

@@ -3,7 +3,8 @@
 import json
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from nextstate.atomic import write_text
 from nextstate.data.actions import plain
 from nextstate.evaluation import tables
 from nextstate.evaluation.examples import mark
+from nextstate.evaluation.trust import Figures
 
 WIDTH, HEIGHT = 270, 120
 _MAX_POINTS = 200
@@ -42,7 +44,9 @@ def write_page(path: Path, template: str, **values: Any) -> None:
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,
     )
-    environment.globals.update(tables=tables, mark=mark, plain=plain, plot=(WIDTH, HEIGHT))
+    environment.globals.update(
+        tables=tables, mark=mark, confidence_charts=confidence_charts, plain=plain, plot=(WIDTH, HEIGHT)
+    )
     write_text(path, environment.get_template(template).render(values))
 
 
@@ -53,7 +57,8 @@ class Chart:
     """Each line's name, and its points as SVG reads them."""
     ticks: list[tuple[float, str]]
     """Heights in the plot, with their labels."""
-    steps: tuple[int, int]
+    ends: tuple[str, str]
+    """The labels of the horizontal axis."""
     last: float | None
     """Where a chart with one line ends."""
 
@@ -81,13 +86,29 @@ def charts(metrics: dict[str, dict[int, float]]) -> list[Chart]:
     return found
 
 
+def confidence_charts(models: Mapping[str, Figures]) -> list[Chart]:
+    """Accuracy against the share answered, and against the stated confidence, for the models that state one."""
+    known = {name: summary["confidence"] for name, summary in models.items() if summary["confidence"]}
+    if not known:
+        return []
+    curves = {name: {round(100 * share): 100 * right for share, right in own["curve"]} for name, own in known.items()}
+    bins = {
+        name: {round(100 * each["confidence"]): 100 * each["right"] for each in own["bins"]}
+        for name, own in known.items()
+    }
+    return [
+        replace(_chart("Right, %, by the share answered", curves, ("the surest {}%", "all")), last=None),
+        _chart("Right, %, by stated confidence", bins | {"perfect calibration": {0: 0, 100: 100}}, ("{}%", "{}%")),
+    ]
+
+
 def _thin(values: dict[int, float]) -> np.ndarray:
     """[points, 2] of step and value. Neighbouring steps of a long run are averaged."""
     points = np.array(sorted(values.items()), dtype=float)
     return np.array([part.mean(0) for part in np.array_split(points, min(len(points), _MAX_POINTS))])
 
 
-def _chart(title: str, series: dict[str, dict[int, float]]) -> Chart:
+def _chart(title: str, series: dict[str, dict[int, float]], axis: tuple[str, str] = ("step {}", "{}")) -> Chart:
     lines = {name: _thin(values) for name, values in series.items()}
     points = np.concatenate(list(lines.values()))
     first, last = min(map(min, series.values())), max(map(max, series.values()))
@@ -102,7 +123,8 @@ def _chart(title: str, series: dict[str, dict[int, float]]) -> Chart:
         name: " ".join("{},{}".format(*place(*point)) for point in [line[0], *line]) for name, line in lines.items()
     }
     labels = [(place(first, tick)[1], f"{tick / 1000:g}k" if abs(tick) >= 10_000 else f"{tick:.4g}") for tick in ticks]
-    return Chart(title, drawn, labels, (first, last), float(points[-1, 1]) if len(lines) == 1 else None)
+    ends = axis[0].format(first), axis[1].format(last)
+    return Chart(title, drawn, labels, ends, float(points[-1, 1]) if len(lines) == 1 else None)
 
 
 def _round_ticks(low: float, high: float) -> list[float]:

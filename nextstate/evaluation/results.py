@@ -1,19 +1,20 @@
 """Predict and judge turns. A `TurnResult` holds one turn's answer and marks."""
 
 from collections import deque
-from collections.abc import Iterable, Sequence
-from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from nextstate.data.trajectory import Trajectory, Turn
 from nextstate.data.verifiers import verify
+from nextstate.evaluation.tags import TurnKinds
 from nextstate.hashing import digest
 from nextstate.inference.world_model import Answer, Query, WorldModel
 from nextstate.progress import progress
 from nextstate.scoring.judge import Case, Judge
-from nextstate.scoring.reward import reward
+from nextstate.scoring.reward import RewardFunction, reward
 from nextstate.scoring.rubric import DIMENSIONS, Marks, overall
 
 _UNJUDGED_AT_MOST = 1024  # each holds its prompt in memory
@@ -25,6 +26,15 @@ class TurnResult:
     answer: Answer
     scores: Marks | None
     """None if the model's server or the judge failed."""
+    inferred: list[str] | None = None
+    """The tags inferred for a turn whose source has none."""
+    trivial: bool = False
+    metrics: Mapping[str, float | None] = field(default_factory=dict)
+    """What each of the user's functions returned."""
+
+    @property
+    def tags(self) -> list[str]:
+        return [*self.turn.tags, *(self.inferred or ())]
 
     @property
     def turn(self) -> Turn:
@@ -77,12 +87,16 @@ class TurnResult:
             "exact": self.exact,
             "passed": self.passed,
             "score": self.score,
+            "source": self.answer.source,
+            "confidence": self.answer.confidence,
+            "trivial": self.trivial,
+            "metrics": dict(self.metrics),
         }
 
     def row(self) -> dict[str, Any]:
         """A line of `predictions.jsonl`."""
         place = {"id": self.query.trajectory.id, "domain": self.domain, "turn": self.query.turn + 1}
-        asked = {"tags": self.turn.tags, "action": self.turn.action, "truth": self.turn.observation}
+        asked = {"tags": self.tags, "action": self.turn.action, "truth": self.turn.observation}
         return {**place, **asked, **self.outcome(), **self.judgement(), "gen": self.answer.raw}
 
 
@@ -111,6 +125,7 @@ def predict_and_judge(
 ) -> list[TurnResult]:
     """One result a query, in their order. Each answer goes to the judge while later ones are being written."""
     results: dict[int, TurnResult] = {}
+    kinds = TurnKinds(query.trajectory for query in queries)
     judging: deque[tuple[int, Answer, Future[Marks | None] | None]] = deque()
 
     with progress(f"Evaluating {model.name}", len(queries)) as advance:
@@ -118,7 +133,9 @@ def predict_and_judge(
         def collect(leave: int) -> None:
             while judging and (len(judging) > leave or judging[0][2] is None or judging[0][2].done()):
                 index, answer, verdict = judging.popleft()
-                results[index] = TurnResult(queries[index], answer, verdict.result() if verdict else None)
+                query, marks = queries[index], verdict.result() if verdict else None
+                place = query.trajectory, query.turn
+                results[index] = TurnResult(query, answer, marks, kinds.inferred(*place), kinds.is_trivial(*place))
                 advance()
 
         for index, answer in model.predict(queries, temperature, max_new_tokens):
@@ -132,3 +149,14 @@ def predict_and_judge(
 
 def rejudge(results: Iterable[TurnResult], judge: Judge) -> list[TurnResult]:
     return [row if row.answer.error else replace(row, scores=judge.submit(row.case).result()) for row in results]
+
+
+def with_metrics(results: list[TurnResult], functions: Sequence[RewardFunction], threads: int) -> list[TurnResult]:
+    """Add the value of each of the user's functions. As in GSPO, an answer without an observation gets 0."""
+
+    def measure(result: TurnResult) -> TurnResult:
+        answered = result.answer.observation is not None
+        return replace(result, metrics={each.name: each(result.case) if answered else 0.0 for each in functions})
+
+    with ThreadPoolExecutor(threads, "metric") as pool:
+        return list(pool.map(measure, results)) if functions else results

@@ -14,3 +14,5 @@ class EvalSettings(Settings):
     """Samples for each turn in that comparison."""
     max_new_tokens: int | None = Field(None, ge=1)
     """The longest answer, reasoning included. Default: the model's own limit."""
+    log_turns: int = Field(20_000, ge=0)
+    """A run without logs of its own is also shown grounded in this many training turns. 0 leaves that out."""

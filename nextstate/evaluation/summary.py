@@ -6,10 +6,10 @@ from typing import Any, TypeVar
 
 from nextstate.data.actions import kind_of
 from nextstate.evaluation.results import TurnResult
+from nextstate.evaluation.trust import Figures, confidence_figures, json_rates, mean_of, outcome_rates
 from nextstate.scoring.intervals import estimate
 from nextstate.scoring.rubric import DIMENSIONS
 
-Figures = dict[str, Any]
 AXES = {
     "control": "obeys a simulation instruction",
     "error": "fails where the real environment fails",
@@ -24,7 +24,7 @@ def summarise(results: Sequence[TurnResult]) -> Figures:
     """`overall` and the dimensions are means of the domains; `exact` and `passed` are shares of all rows."""
     by_row = figures(results)
     by_domain = _named(("overall", *DIMENSIONS), [_marks(result) for result in results], results, by_domain=True)
-    tags = {tag: figures(rows) for tag, rows in grouped(results, lambda result: result.turn.tags).items()}
+    tags = {tag: figures(rows) for tag, rows in grouped(results, lambda result: result.tags).items()}
     answers = [result.answer for result in results]
     summary = {
         "overall": by_domain["overall"],
@@ -40,6 +40,14 @@ def summarise(results: Sequence[TurnResult]) -> Figures:
         "tags": tags,
         "axes": {axis: tags[axis]["passed"] if axis in tags else None for axis in AXES},
         "worst_actions": _worst_actions(results),
+        "inferred_tags": any(result.inferred is not None for result in results),
+        **split_trivial(results),
+        **outcome_rates(results),
+        **json_rates(results),
+        "confidence": confidence_figures(results),
+        "sources": {name: figures(rows) for name, rows in grouped(results, lambda r: [str(r.answer.source)]).items()},
+        "past_context": sum(bool(answer.forgotten) for answer in answers),
+        "metrics": {name: _metric(results, name) for name in results[0].metrics},
     }
     del summary["score"]
     summary["intervals"]["overall_by_row"] = summary["intervals"].pop("score")
@@ -51,6 +59,12 @@ def figures(results: Sequence[TurnResult]) -> Figures:
     table = [[result.exact, result.passed, *_marks(result)] for result in results]
     counts = {"rows": len(results), "failed": sum(result.failed for result in results)}
     return counts | _named(("exact", "passed", "score", *DIMENSIONS), table, results)
+
+
+def split_trivial(results: Sequence[TurnResult]) -> Figures:
+    """`figures` of the trivial turns and of the others. Either is None if there are none."""
+    groups = grouped(results, lambda result: ["trivial" if result.trivial else "nontrivial"])
+    return {name: figures(groups[name]) if name in groups else None for name in ("trivial", "nontrivial")}
 
 
 def paired(
@@ -84,6 +98,12 @@ def _named(names: Sequence[str], table: Any, results: Sequence[TurnResult], by_d
     estimates = estimate(table, owners, [result.domain for result in results] if by_domain else None)
     means = {name: mean for name, (mean, _) in zip(names, estimates, strict=True)}
     return means | {"intervals": {name: interval for name, (_, interval) in zip(names, estimates, strict=True)}}
+
+
+def _metric(results: Sequence[TurnResult], name: str) -> Figures:
+    """A turn for which the function returned None counts as 0, as it does in GSPO."""
+    failed = sum(result.metrics[name] is None for result in results)
+    return (mean_of(results, lambda result: result.metrics[name] or 0.0) or {}) | {"failed": failed}
 
 
 def _mean_score(results: Sequence[TurnResult]) -> float:

@@ -15,7 +15,7 @@ from nextstate.atomic import atomic_path
 from nextstate.data.importers import sources
 from nextstate.data.pools import task_hash
 from nextstate.data.prompting import Start
-from nextstate.data.trajectory import Trajectory
+from nextstate.data.trajectory import Trajectory, read_trajectories
 from nextstate.errors import UserError
 from nextstate.grounding.building import EPISODES, MANIFEST, VERSION, Manifest, Toolbox, build_index, task_key
 from nextstate.grounding.calls import read_call
@@ -45,7 +45,7 @@ class Logs:
         """Use `open`, `build` or `load`."""
         self.manifest = Manifest.model_validate_json((folder / MANIFEST).read_bytes())
         self.library = Library(self.manifest.rules, Index(folder, create=False), self.manifest.turns)
-        self.fingerprint = self.manifest.fingerprint
+        self.fingerprint, self._folder = self.manifest.fingerprint, folder
         self.episodes, self.turns = self.manifest.episodes, self.manifest.turns
         self.starts: dict[str, Start] = dict(self.manifest.starts)
         self.toolbox = Toolbox(self.manifest.declared_tools, self.manifest.inferred_tools)
@@ -109,6 +109,10 @@ class Logs:
     def tools(self) -> list[dict[str, Any]]:
         """The declared schemas, and one inferred for each tool that the logs only call."""
         return [*self.toolbox.declared.values(), *self.toolbox.inferred.values()]
+
+    def trajectories(self) -> Iterator[Trajectory]:
+        """The episodes that the index was built from."""
+        return read_trajectories(self._folder / EPISODES)
 
     def example_actions(self, count: int = 6, domain: str | None = None) -> list[str]:
         """Logged actions that succeeded, each of another kind."""

@@ -11,7 +11,7 @@ from typing import Any, Self
 from nextstate.data.markup import Markup
 from nextstate.data.messages import Message
 from nextstate.data.prompting import Prompting
-from nextstate.endpoint.reply import RequestFailed, Usage
+from nextstate.endpoint.reply import ContextFull, RequestFailed, Usage
 from nextstate.inference.calibration import Calibration
 
 
@@ -29,6 +29,8 @@ class GenerationRequest:
     """Strings that end the content of a streamed reply."""
     stop_loops: bool = False
     """End a reply that only repeats itself, as if it were cut off. Servers cannot do this."""
+    must_fit: bool = False
+    """A local generator's `generate` then refuses a prompt beyond the context, as `submit` and servers always do."""
     tokens: Sequence[int] = ()
     """A prompt of token ids, in place of `messages`. The completion then has tokens, and no text."""
 
@@ -50,6 +52,7 @@ class Generation:
     """Token counts, under OpenAI's names."""
     error: str = ""
     """Why the request was refused or failed."""
+    context_full: bool = False
     state: object = None
     """The model's state after the prompt. While you hold it, a prompt that continues this one reuses it."""
 
@@ -112,7 +115,7 @@ class Generator(ABC):
                 try:
                     yield index, future.result()
                 except RequestFailed as error:
-                    yield index, Generation(error=str(error))
+                    yield index, Generation(error=str(error), context_full=isinstance(error, ContextFull))
         finally:
             for abandoned in running:
                 abandoned.cancel()

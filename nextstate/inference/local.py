@@ -92,10 +92,13 @@ class LocalGenerator(Generator):
             while held < _TOKENS_AHEAD and (numbered := next(waiting, None)):
                 index, request = numbered
                 try:
-                    jobs[index] = job = _Job(self, request, keep_from=_WORTH_CACHING)
+                    job = _Job(self, request, keep_from=_WORTH_CACHING)
+                    if request.must_fit:
+                        self._check_fit(job)
                 except RequestRejected as error:
-                    yield index, Generation(error=str(error))
+                    yield index, Generation(error=str(error), context_full=isinstance(error, ContextFull))
                     continue
+                jobs[index] = job
                 sampler.add(job.request, index)
                 held += len(job.request.prompt)
             if not anyone(sampler.busy):

@@ -1,5 +1,6 @@
 """The world model: a trajectory up to an action in, the predicted observation out."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
@@ -9,7 +10,7 @@ from typing import Literal
 
 from nextstate.data.markup import Prediction
 from nextstate.data.messages import Evidence, Message, Messages
-from nextstate.data.prompting import Start
+from nextstate.data.prompting import Prompting, Start
 from nextstate.data.system_prompt import Template
 from nextstate.data.trajectory import Trajectory, Turn
 from nextstate.endpoint.reply import ContextFull, RequestFailed
@@ -20,6 +21,7 @@ from nextstate.progress import notice
 
 Source = Literal["handler", "recorded", "derived", "model"]
 DEFAULT_LOG_TOKENS = 2000
+_ASKED_AHEAD = 64  # queries of one trajectory at a time, which bounds the refusals when its context fills
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,8 @@ class Answer(Prediction):
     evidence: tuple[Evidence, ...] = ()
     """The logged turns that it rests on, or that the model was shown."""
     likelihood: Likelihood | None = None
+    forgotten: int = 0
+    """How many of the trajectory's oldest turns were left out, to fit the context."""
     state: object = field(default=None, compare=False, repr=False)
     """From `submit`: while you hold it, the next turn of this trajectory reads only its new tokens."""
 
@@ -96,9 +100,8 @@ class PromptedModel(WorldModel):
         template = template or generator.prompting.template
         self.messages = Messages(template, generator.markup, generator.canonical_actions)
         self._calibration = generator.calibration or Calibration()
-        leads, trained = self._calibration.leads, generator.prompting
-        # Until it is measured, a small model that was trained from scratch is not trusted over the logs.
-        self.leads = not (trained.trained_here and trained.template == "compact") if leads is None else leads
+        trained = generator.prompting
+        self.leads = model_leads(self._calibration, trained)
         usual = trained.log_tokens if trained.trained_here else DEFAULT_LOG_TOKENS
         self.log_tokens = usual if log_tokens is None else log_tokens
         if trained.trained_here and self.log_tokens > usual:
@@ -120,12 +123,17 @@ class PromptedModel(WorldModel):
     def predict(
         self, queries: Sequence[Query], temperature: float = 0.0, max_new_tokens: int | None = None
     ) -> Iterator[tuple[int, Answer]]:
-        requests = (
-            GenerationRequest(prompt, max_new_tokens, temperature, seed=query.seed, stop_loops=not temperature)
+        for index, generation in self._generate(queries, temperature, max_new_tokens):
+            yield index, self._rated(queries[index], generation)
+
+    def _generate(
+        self, queries: Sequence[Query], temperature: float, max_new_tokens: int | None, must_fit: bool = False
+    ) -> Iterator[tuple[int, Generation]]:
+        asked = GenerationRequest((), max_new_tokens, temperature, stop_loops=not temperature)
+        return self.generator.generate(
+            replace(asked, messages=prompt, seed=query.seed, must_fit=must_fit and query.turn > 0)
             for query, prompt in zip(queries, self.prompts(queries), strict=True)
         )
-        for index, generation in self.generator.generate(requests):
-            yield index, self._rated(queries[index], generation)
 
     def logprobs(self, query: Query, reasoning: str) -> list[float] | None:
         (prompt,) = self.prompts([query])
@@ -162,3 +170,48 @@ class PromptedModel(WorldModel):
         )
         confidence = self._calibration.confidence(action, answer.observation, likelihood)
         return replace(answer, confidence=confidence, likelihood=likelihood)
+
+
+class ForgettingModel(PromptedModel):
+    """Its `predict` treats a trajectory that outgrows the context as an episode does, so evaluation matches use."""
+
+    def predict(
+        self, queries: Sequence[Query], temperature: float = 0.0, max_new_tokens: int | None = None
+    ) -> Iterator[tuple[int, Answer]]:
+        waiting: dict[int, list[int]] = defaultdict(list)  # each trajectory's unanswered queries
+        for index, query in enumerate(queries):
+            waiting[id(query.trajectory)].append(index)
+        for indexes in waiting.values():
+            indexes.sort(key=lambda index: queries[index].turn)
+        forgotten = dict.fromkeys(waiting, 0)
+        while waiting := {key: indexes for key, indexes in waiting.items() if indexes}:
+            places, asked = [], []
+            for key, indexes in waiting.items():
+                whole, cut = queries[indexes[0]].trajectory, forgotten[key]
+                remembered = whole.model_copy(update={"turns": whole.turns[cut:]})
+                for index in indexes[:_ASKED_AHEAD]:
+                    places.append((key, index))
+                    asked.append(replace(queries[index], trajectory=remembered, turn=queries[index].turn - cut))
+            refused = set()
+            for place, generation in self._generate(asked, temperature, max_new_tokens, must_fit=True):
+                key, index = places[place]
+                if generation.context_full and asked[place].turn:
+                    refused.add(key)
+                else:
+                    waiting[key].remove(index)
+                    yield index, replace(self._rated(asked[place], generation), forgotten=forgotten[key])
+            for key in refused:
+                forgotten[key] = forget_half(forgotten[key], queries[waiting[key][0]].turn)
+
+
+def forget_half(forgotten: int, turns: int) -> int:
+    """Of `turns`, how many are forgotten once the older half of those still remembered is dropped."""
+    return (forgotten + turns + 1) // 2
+
+
+def model_leads(calibration: Calibration, trained: Prompting) -> bool:
+    """Whether a model's unsure answer is a better guess than the logs'."""
+    if calibration.leads is not None:
+        return calibration.leads
+    # Until it is measured, a small model that was trained from scratch is not trusted over the logs.
+    return not (trained.trained_here and trained.template == "compact")

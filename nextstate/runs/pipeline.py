@@ -60,7 +60,8 @@ def run_recipe(recipe: Recipe, out: Path) -> None:
 def _conclude(recipe: Recipe, run: RunFolder) -> None:
     recipe = fit_to_data(recipe, data := Prepared(run.data))
     calibrate(recipe, run, data)
-    evaluate_run(run.path, recipe.eval, recipe.seed)
+    own = sorted({recipe.gspo.reward if "gspo" in recipe.stages else "", recipe.validation.reward} - {"", *KINDS})
+    evaluate_run(run.path, recipe.eval, recipe.seed, metrics=own, threads=recipe.judge.concurrency)
 
 
 def train_one_stage(recipe: Recipe, stage: StageName, out: Path) -> None:

@@ -27,8 +27,8 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import TypeVar
 
-from nextstate.data.actions import kind_of, plain, typed_lines
-from nextstate.data.outcomes import is_failure, outcome_of, parse_json
+from nextstate.data.actions import kind_of, parse_json, plain, typed_lines
+from nextstate.data.outcomes import is_failure, misreports_outcome
 from nextstate.data.trajectory import Trajectory, Turn
 from nextstate.data.verifiers import FORMATS, verify
 
@@ -51,6 +51,8 @@ _METADATA = re.compile(
 _VOLATILE = re.compile(r"(?<=\bat )(?P<address>0x[0-9a-f]{6,})|(?<=\bin )(?P<duration>\d+\.\d+(?= ?(?:m?s|seconds)\b))")
 _CLOCK_COMMAND = re.compile(r"""date( -u)?( ['"]?\+[^;|&]*)?|uptime|uuidgen""")
 _CLOCK_TOOL = re.compile(r"current[_-]?(date|time)", re.IGNORECASE)
+_Context = list[tuple[str, ...]]
+_BLOCK = 64
 _Item = TypeVar("_Item", bound=Hashable)
 _PROMPT = re.compile(r"([$#]|>>>)\s*$")
 
@@ -70,12 +72,12 @@ def score(trajectory: Trajectory, turn: int, prediction: str | None, version: in
         return dict.fromkeys(DIMENSIONS, 1.0)
 
     earlier = trajectory.turns[:turn]
-    context = [trajectory.initial_state, now.state, now.action]
-    context += [text for past in earlier for text in (past.action, past.observation)]
+    history = [text for past in earlier for text in (past.action, past.observation)]
+    context = _in_blocks([trajectory.initial_state, *history, now.state, now.action])
     previous = now.state or (earlier[-1].observation if earlier else "")
     if version == 1:
         shares = _overlap(now, truth, prediction, previous, context, _METADATA)
-    elif _misreports_outcome(truth, prediction):
+    elif misreports_outcome(truth, prediction):
         shares = [0.0] * len(DIMENSIONS)
     else:
         varying = _METADATA if _reads_the_clock(now.action) else _VOLATILE
@@ -91,10 +93,10 @@ def score(trajectory: Trajectory, turn: int, prediction: str | None, version: in
     return {name: 1 + 4 * share for name, share in zip(DIMENSIONS, shares, strict=True)}
 
 
-def _misreports_outcome(truth: str, prediction: str) -> bool:
-    """An error message under a success flag misreports a flagged failure, since a client goes by the flag."""
-    real, guess = outcome_of(truth), outcome_of(prediction)
-    return real.failed != guess.failed or (real.flagged is True and guess.flagged is False)
+def _in_blocks(texts: list[str]) -> _Context:
+    """Group the older texts, so that a long history costs few look-ups in the caches of what each group holds."""
+    whole = len(texts) - len(texts) % _BLOCK
+    return [*(tuple(texts[start : start + _BLOCK]) for start in range(0, whole, _BLOCK)), *zip(texts[whole:])]
 
 
 def _reads_the_clock(action: str) -> bool:
@@ -111,12 +113,12 @@ def _canonical_json(text: str) -> str | None:
         return None
     try:
         return json.dumps(json.loads(text, parse_float=number), sort_keys=True, indent=0, ensure_ascii=False)
-    except RecursionError:
+    except ValueError:  # an integer with more digits than Python reads
         return None
 
 
 def _overlap(
-    now: Turn, truth: str, prediction: str, previous: str, context: list[str], varying: re.Pattern[str]
+    now: Turn, truth: str, prediction: str, previous: str, context: _Context, varying: re.Pattern[str]
 ) -> list[float]:
     """Each dimension from 0 to 1. What `varying` matches needs only its format, unless the turn has a verifier."""
 
@@ -142,14 +144,14 @@ def _overlap(
     return [((framed + layout) / 2 if real_frame else layout) * concise, *content]
 
 
-def _content(real: list[str], guess: list[str], copied: list[str], context: list[str]) -> list[float]:
+def _content(real: list[str], guess: list[str], copied: list[str], context: _Context) -> list[float]:
     """Factuality, consistency, realism and quality of a body, from 0 to 1."""
     real_words, guess_words = _words(real), _words(guess)
     real_pairs, guess_pairs = Counter(_pairs(real_words)), Counter(_pairs(guess_words))
     words, pairs = _jaccard(real_words, guess_words), _jaccard(real_pairs, guess_pairs)
 
     used = {*real_words, *guess_words}
-    known = set().union(*(used & _vocabulary(text) for text in context))
+    known = set().union(*(used & _vocabulary(texts) for texts in context))
     recalled = [word for word in real_words if word in known]
     # An invented word where a known one belongs is inconsistent too, so the share is of all wrong words.
     guessed = Counter(guess_words)
@@ -166,7 +168,7 @@ def _content(real: list[str], guess: list[str], copied: list[str], context: list
     return [share * scale for share in shares]
 
 
-def _mask(text: str, varying: re.Pattern[str], context: list[str]) -> str:
+def _mask(text: str, varying: re.Pattern[str], context: _Context) -> str:
     """Replace each varying value by the name of its format, unless the history or the action already holds it."""
 
     def mask(found: re.Match[str]) -> str:
@@ -177,13 +179,13 @@ def _mask(text: str, varying: re.Pattern[str], context: list[str]) -> str:
 
 
 @lru_cache(maxsize=1024)
-def _matches(pattern: re.Pattern[str], text: str) -> frozenset[str]:
-    return frozenset(found[0] for found in pattern.finditer(text))
+def _matches(pattern: re.Pattern[str], texts: tuple[str, ...]) -> frozenset[str]:
+    return frozenset(found[0] for text in texts for found in pattern.finditer(text))
 
 
 @lru_cache(maxsize=256)
-def _vocabulary(text: str) -> frozenset[str]:
-    return frozenset(_WORD.findall(text.replace("\\n", " ")))
+def _vocabulary(texts: tuple[str, ...]) -> frozenset[str]:
+    return frozenset(_WORD.findall(" ".join(texts).replace("\\n", " ")))
 
 
 def _words(lines: list[str]) -> list[str]:

@@ -17,7 +17,7 @@ from nextstate.endpoint.reply import ContextFull
 from nextstate.envs.environment import Environment, Opening
 from nextstate.envs.real import SimulationFailed
 from nextstate.inference.futures import awaited
-from nextstate.inference.world_model import Answer, Query, Source, WorldModel
+from nextstate.inference.world_model import Answer, Query, Source, WorldModel, forget_half
 from nextstate.progress import notice
 from nextstate.simulator.control import Control
 
@@ -216,7 +216,7 @@ class Episode(Environment):
         if not self._behaviour.counts["forgot"]:
             notice("warning: an episode has outgrown the model's context, so its oldest turns are left out")
         self._behaviour.counts.update(forgot=1)
-        return (forgotten + len(self._turns) + 1) // 2
+        return forget_half(forgotten, len(self._turns))
 
     def _accept(self, turn: PredictedTurn, forgotten: int) -> str:
         if (turn.confidence or 0) < self._behaviour.min_confidence:

@@ -76,6 +76,15 @@ def test_the_index_takes_every_training_pool_up_to_its_bound(prepared_data, monk
     assert 300 <= len(bounded.turns) < 330
 
 
+def test_a_trajectory_counts_as_trained_on_after_a_filter_dropped_a_turn():
+    whole = episode(typed("ls", "a\n"), typed("oops"), typed("cat a", "some text\n"))
+    training = baselines.collect_turns([whole.model_copy(update={"turns": whole.turns[::2]})], "")
+    assert whole in training
+    assert whole.model_copy(update={"id": "renamed"}) in training
+    assert whole.model_copy(update={"id": "other", "task": "another task"}) not in training
+    assert episode(typed("ls", "a\n"), typed("cat a", "other text\n")) not in training
+
+
 @pytest.mark.parametrize(
     ("action", "kind"),
     [

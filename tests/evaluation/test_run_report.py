@@ -11,7 +11,7 @@ from nextstate.evaluation.settings import EvalSettings
 from nextstate.inference.world_model import Answer
 from nextstate.runs.report import evaluate_run
 
-SETTINGS = EvalSettings(trajectories=12, sampled_trajectories=10, samples=2, max_new_tokens=50)
+SETTINGS = EvalSettings(trajectories=12, sampled_trajectories=10, samples=2, max_new_tokens=50, log_turns=0)
 
 
 class Stages:
@@ -82,6 +82,33 @@ def test_finished_work_is_reused_until_a_model_changes(run):
     assert evaluate_run(run, SETTINGS, 0, stages) == first
     assert [call[0] for call in stages.calls] == ["cpt", "gspo", "gspo"]
     assert len(stages.calls[0][3]) == 1
+
+
+def test_the_logs_alone_and_a_users_reward_stand_beside_the_stages(run, capsys):
+    shutil.rmtree(run / "gspo")
+    (run / "mine.py").write_text("def same(case):\n    return case.prediction == case.truth\n")
+    settings, name = SETTINGS.model_copy(update={"log_turns": 300}), f"{run}/mine.py:same"
+    report = evaluate_run(run, settings, 0, Stages(), [name])
+    parts = report["grounding"]
+    assert 300 <= parts["turns"] < 330
+    assert parts["model_alone"] == report["stages"]["sft"]
+    assert parts["logs_alone"]["overall"] > report["baselines"]["repeat the last observation"]["overall"]
+    assert "model" not in parts["logs_alone"]["sources"]
+    assert parts["model_alone"]["tags"]["stateful"]["exact"] == 0 < parts["both"]["tags"]["stateful"]["exact"]
+    for summary in (*report["stages"].values(), *report["baselines"].values(), parts["both"]):
+        assert summary["metrics"][name]["mean"] == pytest.approx(summary["exact"])
+    assert report["lookup"]["score"]["after"] == pytest.approx(parts["model_alone"]["overall"])
+    unseen = report["examples"]
+    assert unseen["unseen"]["trivial"]["rows"] + unseen["unseen"]["nontrivial"]["rows"] == unseen["unseen_rows"]
+    assert "the logs alone" in unseen["unseen_lookups"]
+    assert report["verdict"] in capsys.readouterr().out
+
+    (run / "grounding").mkdir()  # now the run carries logs, as one trained with grounding does
+    for kept in ("logs", "training"):
+        shutil.copytree(next((run / "evaluation").glob("logs-*")), run / "grounding" / kept)
+    grounded = evaluate_run(run, SETTINGS, 0, Stages())
+    assert grounded["verdict"].startswith("The model with its logs")
+    assert grounded["lookup"]["score"]["after"] == pytest.approx(parts["both"]["overall"])
 
 
 def test_stages_may_be_missing(run):
