@@ -52,7 +52,7 @@ class Arena:
     def __init__(self, simulator: Simulator | None, faults: float = 0.0, max_action_tokens: int = 64):
         """If `simulator` is None, episodes run in the real environment."""
         self._answers = SharedAnswers(simulator.predictor) if simulator else None
-        self._simulator = Simulator(self._answers) if self._answers else None
+        self._simulator = Simulator(self._answers, min_confidence=simulator.min_confidence) if simulator else None
         self._faults, self._max_action_tokens = faults, max_action_tokens
         self._at_once = SIMULATED_AT_ONCE if simulator else REAL_AT_ONCE
 

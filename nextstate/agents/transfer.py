@@ -21,6 +21,7 @@ from nextstate.agents.settings import FRESH, REAL, AgentSettings
 from nextstate.agents.tasks import Task, read_tasks, terminal_tasks
 from nextstate.atomic import lock_folder, write_json
 from nextstate.data.trajectory import Trajectory, read_trajectories, write_trajectories
+from nextstate.envs.registry import has_environment
 from nextstate.errors import UserError, import_extra
 from nextstate.hashing import digest
 from nextstate.model.loading import locate
@@ -37,27 +38,25 @@ _ROWS = {
     "before": "real, before training",
     "after": "real, after training",
     "gain": "real gain, paired by task",
+    "before_simulated": "simulated, before training",
     "after_simulated": "simulated, after training",
+    "gain_simulated": "simulated gain, paired by task",
 }
 
 
 def run_transfer(
-    model: str,
-    model_name: str | None,
-    template: str | None,
-    agent: str,
-    tasks: Path | None,
-    settings: AgentSettings,
-    out: Path,
+    model: str, options: dict[str, Any], agent: str, tasks: Path | None, settings: AgentSettings, out: Path
 ) -> None:
-    """Train in the simulator that `model` names, or in reality, and print the report."""
-    if model == REAL and (model_name or template):
-        raise UserError("--model-name and --template go with a URL, not with the real environment")
+    """Train in the simulator that `model` and its `options` name, or in reality, and print the report."""
+    if model == REAL and any(options.values()):
+        raise UserError(
+            "--model-name, --template and the flags for logs go with a simulator, not with the real environment"
+        )
     disable_progress_bar()
     with ExitStack() as stack:
         simulator = None
         if model != REAL:
-            simulator = open_simulator(model, settings, model_name=model_name, template=template)
+            simulator = open_simulator(model, settings, **options)
             stack.enter_context(simulator)
         report = train_agent(simulator, agent, tasks, settings, out)
     _show(report)
@@ -75,25 +74,32 @@ def train_agent(
     if agent != FRESH:
         locate(agent)
     school = Arena(simulator, settings.faults, settings.max_action_tokens)
-    reality = Arena(None, settings.test_faults, settings.max_action_tokens)
+    # Without a real environment for the domain, as with most logs, the agent can only be tested where it trains.
+    is_real = not simulator or has_environment(held_out[0].domain)
+    test, where = (
+        Arena(None if is_real else simulator, settings.test_faults, settings.max_action_tokens),
+        "" if is_real else "-simulated",
+    )
     school.check(training[0])
-    reality.check(held_out[0])
+    test.check(held_out[0])
     tasks = digest([task.model_dump_json() for task in training + held_out])
     inputs = {"trained_in": simulator.predictor.name if simulator else REAL, "agent": agent, "tasks": tasks}
     with lock_folder(out):
         _adopt(out, inputs | settings.model_dump(exclude={"checkpoint_every"}))
         start = starting_agent(agent, training, settings, out / "start")
         probed = _probe(school, training)
-        before = examine(start, reality, held_out, settings.seed, out / "before.jsonl")
+        before = examine(start, test, held_out, settings.seed, out / f"before{where}.jsonl")
         if not (out / "model").exists():
             policy = Policy.load(start)
             train(policy, school, training, settings, out)
             policy.save(out / "model")
         shutil.rmtree(out / "checkpoints", ignore_errors=True)
-        after = examine(out / "model", reality, held_out, settings.seed, out / "after.jsonl")
+        after = examine(out / "model", test, held_out, settings.seed, out / f"after{where}.jsonl")
         gains = [late.meta["solved"] - early.meta["solved"] for early, late in zip(before, after, strict=True)]
-        report = {"version": 1, **inputs, "before": _score(before), "after": _score(after), "gain": _mean(gains)}
-        if simulator:
+        figures = {"before": _score(before), "after": _score(after), "gain": _mean(gains)}
+        report: dict[str, Any] = {"version": 1, **inputs, "checked_in_reality": is_real}
+        report |= {key if is_real else f"{key}_simulated": value for key, value in figures.items()}
+        if simulator and is_real:
             imagined = Arena(simulator, settings.test_faults, settings.max_action_tokens)
             simulated = examine(out / "model", imagined, held_out, settings.seed, out / "after-simulated.jsonl")
             report["after_simulated"] = _score(simulated)
@@ -171,7 +177,7 @@ def _probe(arena: Arena, tasks: Sequence[Task]) -> dict[str, int]:
 
 def _adopt(out: Path, inputs: dict[str, Any]) -> None:
     file = out / "agent.json"
-    kept = any((out / name).exists() for name in ("start", "start-drills", "before.jsonl"))
+    kept = any((out / name).exists() for name in ("start", "start-drills", "before.jsonl", "before-simulated.jsonl"))
     if not file.exists() and any(path.name != ".lock" for path in out.iterdir()):
         raise UserError(f"{out} holds other files; give another --out")
     if kept and (old := json.loads(file.read_text(encoding="utf-8"))) != inputs:
@@ -202,7 +208,12 @@ def _training_counts(out: Path) -> dict[str, int]:
 
 def _show(report: dict[str, Any]) -> None:
     table = Table(
-        f"{report['after']['episodes']} held-out tasks", "solved", "95% interval", "failed", "cut off", box=None
+        f"{(report.get('after') or report['after_simulated'])['episodes']} held-out tasks",
+        "solved",
+        "95% interval",
+        "failed",
+        "cut off",
+        box=None,
     )
     for key, label in _ROWS.items():
         if row := report.get(key):
@@ -211,6 +222,8 @@ def _show(report: dict[str, Any]) -> None:
                 label, f"{row['success']:.1%}", interval, str(row.get("failed", "")), str(row.get("cut_off", ""))
             )
     Console().print(table)
+    if not report["checked_in_reality"]:
+        print("Not checked in reality: these tasks have no real environment, and an agent can exploit a simulator.")
     print(
         "training: {episodes:,} episodes, {solved:,} solved, {failed:,} failed, {cut_off:,} cut off".format(
             **report["training"]

@@ -119,9 +119,14 @@ def train_agent(
     ] = None,
     model_name: ModelName = None,
     template: ModelTemplate = None,
+    logs: LogNames = None,
+    no_logs: NoLogs = False,
+    handlers: Handlers = None,
+    min_confidence: MinConfidence = 0,
 ) -> None:
     """Train an agent with GRPO in a simulator, and test it in the real environment. Run again, it resumes."""
     settings = parse_settings(assignments or [])
     from nextstate.agents.transfer import run_transfer
 
-    run_transfer(model, model_name, template, agent, tasks, settings, out)
+    options = {"model_name": model_name, "template": template, "logs": chosen_logs(logs, no_logs)}
+    run_transfer(model, options | {"handlers": handlers, "min_confidence": min_confidence}, agent, tasks, settings, out)

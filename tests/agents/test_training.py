@@ -16,7 +16,7 @@ from nextstate.agents.settings import FRESH, AgentSettings
 from nextstate.agents.tasks import Check, Task
 from nextstate.agents.transfer import starting_agent, train_agent
 from nextstate.cli.main import app
-from nextstate.data.trajectory import read_trajectories
+from nextstate.data.trajectory import Trajectory, Turn, read_trajectories, write_trajectories
 from nextstate.envs.policy import WORDS
 from nextstate.errors import UserError
 from tests.agents.shell import answer, shell_simulator
@@ -153,3 +153,25 @@ def test_mistakes_are_explained(words, message, tmp_path, monkeypatch):
     Path("tasks.jsonl").write_text(blocks("json")[0].splitlines()[0])
     with pytest.raises(UserError, match=message):
         CliRunner().invoke(app, ["train-agent", "real", "--out", "run", *words], catch_exceptions=False)
+
+
+def test_an_agent_trains_from_logs_alone_and_unsure_episodes_earn_nothing(drilled, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    look = Turn(action='{"name": "get_order", "arguments": {"id": "A1"}}', observation='{"id": "A1", "paid": true}')
+    write_trajectories(tmp_path / "logs.jsonl", [Trajectory(id=str(n), domain="shop", turns=[look]) for n in range(3)])
+    unlogged = {"action": look.action.replace("A1", "B7"), "contains": "B7"}
+    task = {"version": 1, "domain": "shop", "turns": 1, "checks": [unlogged]}
+    rows = [task | {"goal": f"Delete oak{n}.txt", "split": ("train", "test")[n % 2]} for n in range(4)]
+    (tmp_path / "tasks.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    def train(name, *flags):
+        words = ["train-agent", "none", "--logs", tmp_path / "logs.jsonl", "--tasks", tmp_path / "tasks.jsonl"]
+        words += ["--agent", drilled, "--set", "steps=1", "--set", "prompts=1", "--set", "group=2", *flags]
+        result = CliRunner().invoke(app, [*map(str, words), "--out", str(tmp_path / name)])
+        assert "Not checked in reality" in result.output, result.output
+        return json.loads((tmp_path / name / "report.json").read_text())
+
+    guessing, strict = train("guessing"), train("strict", "--min-confidence", 0.7)
+    assert (guessing["checked_in_reality"], "after" in guessing) == (False, False)
+    assert (guessing["training"]["solved"], guessing["training"]["failed"]) == (2, 0)
+    assert (strict["training"]["solved"], strict["training"]["failed"]) == (0, 2)
