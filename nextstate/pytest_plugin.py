@@ -5,6 +5,7 @@ pytest imports this module wherever nextstate is installed, so the rest of the p
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -85,7 +86,7 @@ def nextstate_simulator(pytestconfig: pytest.Config) -> Iterator["Simulator"]:
 
 @pytest.fixture
 def nextstate_record(
-    nextstate_simulator: "Simulator", pytestconfig: pytest.Config
+    nextstate_simulator: "Simulator", pytestconfig: pytest.Config, request: pytest.FixtureRequest
 ) -> Callable[["Environment"], "Environment"]:
     """Wraps a real environment so that only unsure steps reach it, and their answers are kept for the next run."""
     from nextstate.simulator.critic import Critic
@@ -94,7 +95,15 @@ def nextstate_record(
         pytestconfig.rootpath / pytestconfig.getini("nextstate_recordings"),
         pytestconfig.getoption("nextstate_frozen"),
     )
-    return lambda real: Critic(nextstate_simulator).watch(real, lambda _: not frozen, record=file)
+    numbers = count(1)
+
+    def wrap(real: "Environment") -> "Environment":
+        name = f"{request.node.nodeid} {next(numbers)}"
+        cassette = Critic(nextstate_simulator).watch(real, lambda _: not frozen, record=file, name=name)
+        cassette.may_reset = not frozen
+        return cassette
+
+    return wrap
 
 
 def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:

@@ -5,6 +5,7 @@
 3. If both are unsure, the one that did better on held-out tasks wins. If the model's is unusable, the logs answer.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
@@ -17,6 +18,7 @@ from nextstate.grounding.answers import Grounded, Grounding
 from nextstate.grounding.logs import Logs
 from nextstate.inference.futures import resolved, then
 from nextstate.inference.world_model import Answer, Query, WorldModel
+from nextstate.progress import notice
 
 SURE, UNSURE = 0.9, 0.5
 NEIGHBOURS = 4
@@ -26,6 +28,8 @@ class GroundedModel(WorldModel):
     def __init__(self, grounding: Grounding, model: WorldModel | None = None, held_out: bool = False):
         """`held_out` is for evaluation: a query is then never answered from the logs of its own task."""
         self.grounding, self.model, self._held_out = grounding, model, held_out
+        self.counts: Counter[str] = Counter()
+        """The model's unusable answers that the logs have `replaced`."""
         self.name = model.name if model else "the logs"
         trained, logged = model.starts if model else {}, grounding.logs.starts
         self.starts = {**logged, **trained}  # the logs' domains come first, and a model keeps the start that it knows
@@ -75,7 +79,7 @@ class GroundedModel(WorldModel):
         if query.forgotten:  # the logs have no context limit, so they keep the whole episode's state
             trajectory = trajectory.model_copy(update={"turns": [*query.forgotten, *trajectory.turns]})
         best, *_ = candidates = self.grounding.candidates(trajectory, turn, self._excluded(query))
-        decided = (best.settled or best.confidence >= SURE) and not _is_steered(query)
+        decided = (best.settled or best.confidence >= SURE) and not self._is_steered(query)
         return candidates, self._with_logged(query) if self.model and not (
             decided or best.source == "handler"
         ) else None
@@ -85,15 +89,25 @@ class GroundedModel(WorldModel):
             return query
         return replace(query, logged=nearest(self.grounding.logs, query.trajectory, query.turn, self._excluded(query)))
 
+    def _is_steered(self, query: Query) -> bool:
+        """Only a model can obey an instruction. A whole episode goes only to one that does better than the logs."""
+        trajectory, leads = query.trajectory, bool(self.model and self.model.leads)
+        return bool(
+            trajectory.turns[query.turn].instruction or (trajectory.simulated and trajectory.instruction and leads)
+        )
+
     def _excluded(self, query: Query) -> int | None:
-        return task_hash(query.trajectory) if self._held_out else None
+        return task_hash(query.trajectory) if self._held_out else query.own_task
 
     def _choose(self, query: Query, candidates: list[Grounded], answer: Answer) -> Answer:
         assert self.model
-        best, steered = candidates[0], _is_steered(query)
+        best, steered = candidates[0], self._is_steered(query)
         if answer.error or (steered and answer.observation is None):
             return answer  # the logs must not hide an outage, nor answer in place of an instruction
         if answer.observation is None:
+            if not self.counts["replaced"]:
+                notice(f"warning: an answer of {self.name} was cut off or untagged. The logs answer in such cases")
+            self.counts.update(replaced=1)
             return replace(_answer(best), state=answer.state)
         agreeing = [each.confidence for each in candidates if each.observation == answer.observation]
         known = [*agreeing, *([] if answer.confidence is None else [answer.confidence])]
@@ -110,11 +124,6 @@ def nearest(logs: Logs, trajectory: Trajectory, turn: int, exclude_task: int | N
     """The logged turns that a model is shown, in training and in use."""
     found = logs.nearest(trajectory, turn, NEIGHBOURS, exclude_task)
     return [Evidence(each.episode, each.turn, each.action, each.observation) for each in found]
-
-
-def _is_steered(query: Query) -> bool:
-    """Only a model can obey a turn's simulation instruction."""
-    return bool(query.trajectory.turns[query.turn].instruction)
 
 
 def _answer(found: Grounded) -> Answer:

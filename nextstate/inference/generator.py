@@ -80,6 +80,8 @@ class Generator(ABC):
     """Escapes the strings that its tokenizer would read as control tokens."""
     canonical_actions = True
     """False for a model that was trained on actions in another spelling."""
+    scored = False
+    """Ask a server for log-probs, from which an answer gets its confidence. A local model always gives them."""
     stamp = ""
     """Changes when the weights do. Empty if we cannot tell, as with a server."""
     usage: Usage | None = None

@@ -19,8 +19,7 @@ class ServerGenerator(Generator):
     def __init__(
         self, endpoint: Endpoint, template: Template = "full", max_new_tokens: int | None = None, scored: bool = False
     ):
-        """`scored` asks the server for log-probs, from which an answer gets its confidence."""
-        self._scored = scored
+        self.scored, self._warned = scored, False
         self.endpoint, self.name, self.usage = endpoint, endpoint.model, endpoint.usage
         self.prompting, self._max_new_tokens = Prompting(template=template), max_new_tokens
         self._ahead = 2 * endpoint.concurrency  # keeps every connection busy, without holding every prompt
@@ -41,10 +40,10 @@ class ServerGenerator(Generator):
 
     async def _whole(self, request: GenerationRequest, parameters: dict[str, Any]) -> Generation:
         # Left out, top_k would come from the model's generation_config.json, and bend the samples.
-        extensions = {"top_k": -1 if request.temperature else None, "logprobs": self._scored or None}
+        extensions = {"top_k": -1 if request.temperature else None, "logprobs": self.scored or None}
         reply = await self.endpoint.chat(request.messages, **parameters, **extensions)
-        if self._scored and not reply.logprobs:
-            self._scored = False
+        if self.scored and not (reply.logprobs or self._warned):
+            self._warned = True
             notice(
                 f"warning: {self.name} gives no log-probs, so its answers have a confidence only where the logs agree"
             )

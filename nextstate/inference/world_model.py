@@ -34,6 +34,8 @@ class Query:
     """Decides the sample. The same query gives the same prediction whatever is batched with it."""
     logged: Sequence[Evidence] = ()
     """The nearest turns of the logs, for a model's prompt."""
+    own_task: int | None = None
+    """The hash of a task whose logs must not be used."""
     forgotten: Sequence[Turn] = ()
     """The turns before the trajectory's first, which no longer fit a model's context."""
 

@@ -230,7 +230,9 @@ class Sampler(Batcher):
         return finished
 
     def _is_long(self, row: Completion) -> bool:
-        return len(row.request.prompt) > self.max_prefill and len(self._resumed(row).prompt) > self.max_prefill
+        """Whether it takes several passes. A cue is read whole, since the state before it is to be kept."""
+        request = self._resumed(row) if len(row.request.prompt) > self.max_prefill else row.request
+        return len(request.prompt) > max(self.max_prefill, request.cue or 0)
 
     def _resumed(self, row: Completion) -> Request:
         """Move a waiting request on to the longest cached state that its prompt continues."""
@@ -297,7 +299,9 @@ class Sampler(Batcher):
                 unread += len(request.prompt)
                 if previous is not None and previous.state is request.state:
                     unread -= common_prefix(np.asarray(previous.prompt), np.asarray(request.prompt))
-                if unread > self.max_prefill or (count > 1 and count * longest > self.max_tokens):
+                if (unread > self.max_prefill and (admitted or self._is_long(self._waiting[0]))) or (
+                    count > 1 and count * longest > self.max_tokens
+                ):
                     break
             admitted.append(self._waiting.popleft())
         return admitted

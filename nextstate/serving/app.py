@@ -69,7 +69,10 @@ def create_app(
             "examples": examples or {},
             "controls": list(PRESETS),
             "episodes": len(episodes),
-            "counts": {name: simulator.counts[name] for name in ("predicted", "retried", "failed", "forgot", "unsure")},
+            "counts": {
+                name: simulator.counts[name]
+                for name in ("predicted", "retried", "failed", "forgot", "unsure", "replaced")
+            },
         }
 
     return app

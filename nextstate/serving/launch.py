@@ -64,7 +64,7 @@ def serve(
         if address:
             key = listener.key_for(address[0])
             listening = stack.enter_context(listener.listen(*address))
-        generator = _generator(served, limits, scored=bool(logs or defaults.min_confidence))
+        generator = _generator(served, limits)
         model = PromptedModel(stack.enter_context(generator), log_tokens=served.log_tokens) if generator else None
         simulator = Simulator(model, logs=logs, handlers=served.handlers)
         offered = toolset.tools if toolset else simulator.logs.tools if simulator.logs else []
@@ -84,7 +84,7 @@ def serve(
             raise UserError("--stdio serves MCP, but these logs hold no tool calls. Leave it out, to serve episodes")
 
 
-def _generator(served: ServedModel, limits: Limits, scored: bool) -> Generator | None:
+def _generator(served: ServedModel, limits: Limits) -> Generator | None:
     if is_no_model(served.model):
         if served.model_name or served.template:
             raise UserError("--model-name and --template go with a URL, not with the logs alone")
@@ -94,7 +94,6 @@ def _generator(served: ServedModel, limits: Limits, scored: bool) -> Generator |
         served.model_name,
         served.template,
         live=True,
-        scored=scored,
         max_new_tokens=limits.max_new_tokens,
         context=limits.context,
         cache_bytes=limits.cache_bytes,

@@ -23,27 +23,31 @@ DEFAULT_MIN_CONFIDENCE = 0.9
 class Cassette(Environment):
     """Get one from `Critic.watch(environment, record=FILE)`."""
 
-    def __init__(self, simulator: Simulator, real: Environment, path: Path, permit: Callable[[Turn], None]):
-        """`permit` is called with each turn before it runs for real, and raises to forbid that."""
+    def __init__(
+        self, simulator: Simulator, real: Environment, path: Path, permit: Callable[[Turn], None], name: str = ""
+    ):
+        """`permit` is called with each turn before it runs for real, and raises to forbid that.
+
+        `name` tells this environment's recordings from those of others that share the file.
+        """
         if not simulator.logs:
             raise UserError("recording adds to a simulator's logs, so give it some: Simulator(logs=[...])")
-        self._simulator, self._logs, self._real, self._path, self._permit = (
-            simulator,
-            simulator.logs,
-            real,
-            path,
-            permit,
-        )
-        self.domain, self.real_steps = real.domain, 0
-        """How many actions have really run."""
+        self._simulator, self._logs, self._real = simulator, simulator.logs, real
+        self._path, self._permit, self._name, self.domain = path, permit, name, real.domain
+        self.may_reset = True
+        """Whether the real environment may be started for a seed that has no recording."""
         self._episode: Episode | None = None
+        for recorded in self._read():  # an earlier run may have been sure of a step only because of these
+            self._logs.add(recorded)
 
     def reset(self, seed: int = 0) -> Opening:
         """If this seed was recorded before, the real environment is not reset until a step needs it."""
-        self._seed = seed
+        self._seed, self._key = seed, {"seed": seed, "recording": self._name}
         self._live: Trajectory | None = None  # what the real environment has done since its reset
-        self._recorded = [each for each in self._read() if (each.domain, each.meta.get("seed")) == (self.domain, seed)]
+        self._recorded = list(filter(self._has_this_start, self._read()))
         if not self._recorded:
+            if not self.may_reset:
+                raise UserError(f"{self._path} has no recording of {self._name or self.domain} with the seed {seed}")
             self._save(self._start_real())
         start = self._live or self._recorded[0]
         least = self._simulator.min_confidence or DEFAULT_MIN_CONFIDENCE
@@ -82,7 +86,6 @@ class Cassette(Environment):
         try:
             for turn in missed:
                 live.turns.append(Turn(action=turn.action, observation=self._real.step(turn.action)))
-                self.real_steps += 1
         finally:
             self._save(live)
             self._logs.add(live)
@@ -90,9 +93,12 @@ class Cassette(Environment):
 
     def _start_real(self) -> Trajectory:
         opening = vars(self._real.reset(self._seed))
-        fields = opening | {"meta": opening["meta"] | {"seed": self._seed}}
+        fields = opening | {"meta": opening["meta"] | self._key}
         self._live = Trajectory(id=uuid4().hex, domain=self.domain, source="recorded", turns=[], **fields)
         return self._live
+
+    def _has_this_start(self, recorded: Trajectory) -> bool:
+        return recorded.domain == self.domain and all(recorded.meta.get(key) == self._key[key] for key in self._key)
 
     def _read(self) -> list[Trajectory]:
         return list(read_trajectories(self._path)) if self._path.exists() else []
@@ -101,8 +107,7 @@ class Cassette(Environment):
         """Replace the recordings that `live` continues. Tests that run in parallel may share the file."""
 
         def is_continued(other: Trajectory) -> bool:
-            same_start = (other.domain, other.meta.get("seed")) == (self.domain, self._seed)
-            return same_start and other.turns == live.turns[: len(other.turns)]
+            return self._has_this_start(other) and other.turns == live.turns[: len(other.turns)]
 
         self._path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(self._path.with_name(f".{self._path.name}.lock")):

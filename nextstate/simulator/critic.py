@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, overload
 
+from nextstate.data.pools import task_hash
 from nextstate.data.trajectory import Trajectory, Turn
 from nextstate.envs.environment import Environment, Opening
 from nextstate.envs.real import SimulationFailed
@@ -65,7 +66,7 @@ class Critic:
     def review(self, trajectory: Trajectory, first: int = 0) -> list[Review]:
         """Judge a recorded episode's turns from `first` on. Their simulation instructions are withheld."""
         with self.simulator.episode_like(trajectory) as episode:
-            reviews = []
+            episode.own_task, reviews = task_hash(trajectory), []  # or logs that hold this episode would vouch for it
             for number, turn in enumerate(trajectory.turns):
                 if number >= first:
                     reviews.append(self._judge(episode, trajectory, number, _predict(episode, turn.action)))
@@ -90,12 +91,17 @@ class Critic:
     def watch(self, environment: Environment, guard: Guard | None = None) -> "Lockstep": ...
 
     @overload
-    def watch(self, environment: Environment, guard: Guard | None = None, *, record: str | Path) -> Cassette: ...
+    def watch(
+        self, environment: Environment, guard: Guard | None = None, *, record: str | Path, name: str = ""
+    ) -> Cassette: ...
 
-    def watch(self, environment: Environment, guard: Guard | None = None, *, record: str | Path = "") -> Environment:
+    def watch(
+        self, environment: Environment, guard: Guard | None = None, *, record: str | Path = "", name: str = ""
+    ) -> Environment:
         """`environment`, with the model beside it.
 
         With `record`, only unsure steps reach `environment`, and its answers are added to that file and to the logs.
+        Environments of one domain that share a file each need a `name`.
         """
 
         def permit(turn: Turn) -> None:
@@ -103,7 +109,7 @@ class Critic:
                 raise ActionRefused(turn)
 
         return (
-            Cassette(self.simulator, environment, Path(record), permit)
+            Cassette(self.simulator, environment, Path(record), permit, name)
             if record
             else Lockstep(self, environment, guard)
         )

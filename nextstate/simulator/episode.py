@@ -71,6 +71,7 @@ class Episode(Environment):
     def __init__(self, behaviour: Behaviour, start: Trajectory, seed: int):
         self._behaviour, self._start, self.domain = behaviour, start, start.domain
         self._states: list[object] = []
+        self.own_task: int | None = None  # set by the critic
         self.reset(seed)
 
     def reset(self, seed: int = 0) -> Opening:
@@ -206,7 +207,9 @@ class Episode(Environment):
 
     def _query(self, turn: Turn, forgotten: int, seed: int = 0) -> Query:
         trajectory = self._start.model_copy(update={"turns": [*self._turns[forgotten:], turn]})
-        return Query(trajectory, len(trajectory.turns) - 1, seed, forgotten=self._turns[:forgotten])
+        return Query(
+            trajectory, len(trajectory.turns) - 1, seed, own_task=self.own_task, forgotten=self._turns[:forgotten]
+        )
 
     def _forget(self, forgotten: int, full: ContextFull) -> int:
         """Drop the older half of the remembered turns. The rest must be read anew, so it pays to do this rarely."""
@@ -234,5 +237,5 @@ def _fault(answer: Answer) -> str:
     if answer.error:
         return answer.error
     if answer.truncated:
-        return "cut off; raise max_new_tokens"
+        return "cut off; unless it was repeating itself, raise max_new_tokens"
     return f"no tagged observation in {answer.raw[-200:]!r}" if answer.raw.strip() else "an empty answer"

@@ -48,17 +48,19 @@ class Simulator:
                 raise UserError("--model-name and --template go with a URL, not with the logs alone")
             model = None
         elif isinstance(model, str | Path):
-            limits = {"max_new_tokens": max_new_tokens, "context": context, "scored": bool(grounding or min_confidence)}
+            limits = {"max_new_tokens": max_new_tokens, "context": context}
             model = _open(model, model_name, template, log_tokens, limits)
+        self.counts: Counter[str] = Counter()
+        """Turns `predicted`, `failed` and `unsure`, answers `retried` or `replaced`, and times one `forgot` turns."""
         self._model, self.logs = model, grounding.logs if grounding else None
         if grounding:
             from nextstate.grounding.grounded_model import GroundedModel
 
+            self._ask_for_confidence()
             model = GroundedModel(grounding, model)
+            self.counts = model.counts
         assert model
         self.predictor = model
-        self.counts: Counter[str] = Counter()
-        """Turns `predicted`, `failed` and `unsure`, answers `retried`, and times that an episode `forgot` turns."""
         self._warned: set[str] = set()
 
     def episode(
@@ -100,6 +102,8 @@ class Simulator:
         given = [controls] if isinstance(controls, str) else controls
         rules = [named_control(each) if isinstance(each, str) else each for each in given]
         least = self.min_confidence if min_confidence is None else _probability(min_confidence)
+        if least:
+            self._ask_for_confidence()
         behaviour = Behaviour(
             self.predictor, self.counts, self._retries, temperature, rules, usual.keystroke_seconds, least
         )
@@ -113,6 +117,10 @@ class Simulator:
         keys = ("initial_state", "instruction", "action_space", "tools", "demonstrations")
         return self.episode(trajectory.domain, **{key: getattr(trajectory, key) for key in keys} | options)
 
+    def _ask_for_confidence(self) -> None:
+        if isinstance(self._model, PromptedModel):
+            self._model.generator.scored = True
+
     def _mismatches(self, start: Trajectory, controlled: bool) -> Iterator[str]:
         """Where this episode's prompt differs from those that the model was trained on."""
         if not self._model:
@@ -120,6 +128,8 @@ class Simulator:
                 yield "the logs alone cannot follow instructions, hidden state or controls. Give a model for those"
             return
         name, starts = self._model.name, self._model.starts
+        if self.logs and start.instruction and not self._model.leads:
+            yield f"the logs answer before {name}, and ignore hidden state and instructions. Try --no-logs"
         if starts and start.domain not in starts:
             yield f"{name} was trained on {', '.join(starts)}, not on {start.domain}"
         elif starts and start.tools and start.tools != starts[start.domain].tools:

@@ -45,3 +45,11 @@ def test_calibration_corrects_an_overconfident_model_and_caps_unfamiliar_actions
     assert fitted.confidence("tar x", "a", sure) == fitted.confidence("ls", '{"a": [', sure) == 0.1
     assert Calibration.fit([], []).weights == Calibration().weights
     assert Calibration().confidence("tar x", "a", sure) == pytest.approx(math.exp(sure.logprob))
+
+
+def test_a_cue_longer_than_a_pass_is_read_whole():
+    model, (prompt,) = tiny.tiny_model().requires_grad_(False), tiny.random_tokens(100)
+    (pieces,), (whole,) = (
+        Sampler(model, (), max_prefill=most).generate([Request(prompt, 5, cue=40)]) for most in (32, 200)
+    )
+    assert (pieces.tokens, pieces.snapshot.length) == (whole.tokens, 60)

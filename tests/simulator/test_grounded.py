@@ -110,7 +110,8 @@ def test_a_model_is_asked_only_what_the_logs_leave_open(logs):
     answers = [Answer("sunny", confidence=0.7)]
     model = Scripted(lambda _: answers[-1])
     model.log_tokens = 500
-    episode = nextstate.Simulator(model, logs=logs, retries=0, handlers={"ping": lambda: "pong"}).episode()
+    simulator = nextstate.Simulator(model, logs=logs, retries=0, handlers={"ping": lambda: "pong"})
+    episode = simulator.episode()
     assert [episode.predict(action).source for action in (KNOWN, {"name": "ping"})] == ["recorded", "handler"]
     assert not model.questions
     found = episode.predict(NEW)
@@ -118,12 +119,14 @@ def test_a_model_is_asked_only_what_the_logs_leave_open(logs):
     assert episode.predict(KNOWN, "This call times out.").source == "model"
     assert model.questions[-1].logged[0].action == json.dumps(KNOWN)
 
+    assert simulator.episode(hidden_state="There are no orders.").predict(KNOWN).source == "model"
+
     answers.append(Answer("sunny", confidence=0.01))
     assert episode.predict(NEW).source == "model"
     model.leads = False
     assert episode.predict(NEW).source == "derived"
     answers.append(Answer(None, truncated=True))
-    assert episode.predict(NEW).source == "derived"
+    assert (episode.predict(NEW).source, simulator.counts["replaced"]) == ("derived", 1)
     answers.append(Answer(None, error="HTTP 500"))
     with pytest.raises(nextstate.SimulationFailed, match="HTTP 500"):
         episode.predict(NEW)
@@ -237,3 +240,25 @@ def test_the_pytest_fixture_answers_from_logs_and_records(logs, pytester):
     pytester.runpytest_inprocess("--nextstate-frozen").assert_outcomes(failed=1)
     pytester.runpytest_inprocess().assert_outcomes(passed=1)
     pytester.runpytest_inprocess("--nextstate-frozen").assert_outcomes(passed=1)
+
+
+def test_recordings_serve_later_runs_and_only_their_own_environment(logs, tmp_path):
+    def play(name, *actions):
+        shop = Shop()
+        both = nextstate.Critic(simulator).watch(shop, record=tmp_path / "new.jsonl", name=name)
+        both.reset()
+        return [both.step(action) for action in actions][-1], shop.calls
+
+    simulator = nextstate.Simulator(logs=logs)
+    answer, _ = play("first", NEW)
+    assert play("second", NEW) == (answer, ["reset"])  # the logs now hold it, so nothing is recorded
+    simulator = nextstate.Simulator(logs=logs)
+    assert play("second", NEW) == (answer, [])
+
+
+def test_the_critic_is_not_shown_the_episode_that_it_reviews(logs, tmp_path):
+    odd, *others = read_trajectories(logs)
+    odd.turns[0].observation = "Segmentation fault"
+    write_trajectories(tmp_path / "logs.jsonl", [odd, *others])
+    first = nextstate.Critic(nextstate.Simulator(logs=tmp_path / "logs.jsonl")).review(odd)[0]
+    assert first.flagged and first.predicted != "Segmentation fault"
