@@ -21,7 +21,7 @@ from nextstate.errors import UserError, describe_invalid
 TOOL_ACTION_SPACE = 'One tool call as JSON: {"name": TOOL, "arguments": {...}}.'
 Action = str | dict[str, Any] | list[dict[str, Any]]
 """What a user may pass as an action: its text, or a tool call or keystrokes as Python values."""
-_encode = json.JSONEncoder(ensure_ascii=False).encode  # `json.dumps` would build an encoder for every action
+_encode = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode  # faster than `json.dumps` each time
 _FUNCTION_CALL = re.compile(r"([A-Za-z_][\w.]*)\(")
 
 
@@ -158,5 +158,5 @@ def _is_keystrokes(value: Any) -> bool:
 def _dump(value: Any) -> str:
     try:
         return _encode(value)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise UserError(f"an action must be JSON: {error}") from None

@@ -70,9 +70,8 @@ def tool_call(name: Any, arguments: Any, id: Any = None) -> Call:
     """Build a call. Arguments that are not valid JSON stay text, since that text is what the tool received."""
     if not isinstance(name, str) or not name:
         return Call(call_action("", {}), "", text_of(id), dropped=UNREADABLE)
-    return Call(
-        call_action(name, decoded(arguments) if arguments else {}), name, id if type(id) is str else text_of(id)
-    )
+    action = call_action(name, decoded(arguments) if arguments else {})
+    return Call(action, name, id if type(id) is str else text_of(id))
 
 
 def tool_result(content: Any, name: Any = None, id: Any = None) -> CallResult:

@@ -197,9 +197,8 @@ def _listed_calls(message: Message) -> Found:
     if message.get("invalid_tool_calls"):  # LangChain's, whose arguments did not parse
         invalid = [call for call in objects(message, "invalid_tool_calls") if call.get("name")]
         return [read_call(call) for call in objects(message, "tool_calls") + invalid]
-    if listed := message.get("tool_calls"):
-        is_plain = type(listed) is list and len(listed) == 1 and type(listed[0]) is dict
-        return [read_call(listed[0])] if is_plain else [read_call(call) for call in objects(message, "tool_calls")]
+    if message.get("tool_calls"):
+        return [read_call(call) for call in objects(message, "tool_calls")]
     if message.get("function_call"):
         return [read_call(get(message, "function_call", dict))]
     calls: Found = []
@@ -215,6 +214,9 @@ def read_message(message: Message, role: str, tally: Tally) -> Found:
     content = message.get("content")
     if type(content) is not list and "parts" not in message:  # the commonest messages, which have no parts
         if role == "assistant":
+            calls = None if "invalid_tool_calls" in message else message.get("tool_calls")
+            if type(calls) is list and len(calls) == 1 and type(calls[0]) is dict:
+                return [read_call(calls[0])]
             return _listed_calls(message)
         if role == "tool" and type(content) is str and (id := message.get("tool_call_id")) and "error" not in message:
             return [tool_result(content, message.get("name"), id)]

@@ -73,12 +73,16 @@ def _is_call(kind: str, part: dict[str, Any]) -> bool:
 
 def read_part(part: Any, tally: Tally, unit: str = "parts") -> Call | CallResult | None:
     """The call or result that a content part is. Any other part is counted."""
-    if type(part) is dict:  # Anthropic's blocks are the commonest parts, so they skip the search for spellings
+    if type(part) is dict:  # Anthropic's and OpenTelemetry's parts are the commonest, so they skip the search
         kind = part.get("type")
         if kind == "tool_use" and "input" in part and "id" in part:
             return tool_call(part.get("name"), part["input"], part["id"])
         if kind == "tool_result" and "tool_use_id" in part and "content" in part:
             return tool_result(part["content"], id=part["tool_use_id"])
+        if kind == "tool_call" and len(part) == 4 and {"id", "name", "arguments"} < part.keys():
+            return tool_call(part["name"], part["arguments"], part["id"])
+        if kind == "tool_call_response" and len(part) == 3 and "id" in part and type(part.get("response")) is str:
+            return tool_result(part["response"], id=part["id"])
         if kind == "text" or kind == "thinking":
             tally.ignore(kind, unit)
             return None
