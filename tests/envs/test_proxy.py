@@ -61,9 +61,12 @@ def check(trajectory, seen):
     assert trajectory.initial_state == "Servers: notes."
 
 
-def test_a_stdio_session_is_unchanged_and_recorded(direct, tmp_path):
-    assert session(proxy(tmp_path, "--", *NOTES)) == direct
-    check(*saved(tmp_path), direct)
+def test_a_stdio_session_is_unchanged_recorded_and_replays_from_its_log(direct, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    out = tmp_path / "logs"
+    assert session(proxy(out, "--", *NOTES)) == direct
+    check(*saved(out), direct)
+    assert session([sys.executable, "-m", "nextstate", "serve", "none", "--logs", str(out), "--stdio"]) == direct
 
 
 def test_an_http_session_in_either_protocol_era(direct, tmp_path):
