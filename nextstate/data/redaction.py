@@ -181,6 +181,13 @@ def _scanned(text: bytes) -> Iterator[bytes]:
             yield finding.secret.encode()
 
 
+def placeholders(texts: list[str]) -> dict[str, str]:
+    """The values in these texts that an import would replace, each with its placeholder."""
+    text = _SEPARATOR.join([piece.encode(errors="replace") for piece in texts])
+    found = ((EMAIL if group == _ADDRESS else SECRET, text[start:end]) for group, start, end in _find(text))
+    return {value.decode(): _placeholder(kind, _LINE_BREAKS.sub(b"", value)).decode() for kind, value in found}
+
+
 def redact(texts: list[str], counts: Counter[str], scan: bool = False) -> list[str]:
     """Return one episode's texts with placeholders. `counts` gains the number of distinct values of each kind."""
     text = _SEPARATOR.join([piece.encode() for piece in texts])

@@ -5,6 +5,7 @@
 3. If both are unsure, the one that did better on held-out tasks wins. If the model's is unusable, the logs answer.
 """
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
@@ -12,6 +13,7 @@ from dataclasses import replace
 
 from nextstate.data.messages import Evidence
 from nextstate.data.pools import task_hash
+from nextstate.data.redaction import placeholders
 from nextstate.data.trajectory import Trajectory
 from nextstate.endpoint.reply import ContextFull
 from nextstate.grounding.answers import Grounded, Grounding
@@ -78,11 +80,24 @@ class GroundedModel(WorldModel):
         trajectory, turn = query.trajectory, query.turn + len(query.forgotten)
         if query.forgotten:  # the logs have no context limit, so they keep the whole episode's state
             trajectory = trajectory.model_copy(update={"turns": [*query.forgotten, *trajectory.turns]})
-        best, *_ = candidates = self.grounding.candidates(trajectory, turn, self._excluded(query))
+        best, *_ = candidates = self._candidates(trajectory, turn, self._excluded(query))
         decided = (best.settled or best.confidence >= SURE) and not self._is_steered(query)
         return candidates, self._with_logged(query) if self.model and not (
             decided or best.source == "handler"
         ) else None
+
+    def _candidates(self, trajectory: Trajectory, turn: int, excluded: int | None) -> list[Grounded]:
+        """Imported logs hold placeholders for addresses and keys, so an episode with real ones is tried both ways."""
+        given, turns = self.grounding.candidates(trajectory, turn, excluded), trajectory.turns[: turn + 1]
+        if given[0].source == "handler" or not (hidden := placeholders([each.action for each in turns])):
+            return given
+        texts = [{key: _swapped(getattr(each, key), hidden) for key in ("action", "observation")} for each in turns]
+        redacted = [each.model_copy(update=changes) for each, changes in zip(turns, texts, strict=True)]
+        found = self.grounding.candidates(trajectory.model_copy(update={"turns": redacted}), turn, excluded)
+        if (found[0].source == "recorded", found[0].confidence) <= (given[0].source == "recorded", given[0].confidence):
+            return given
+        real = {placeholder: value for value, placeholder in hidden.items()}
+        return [replace(each, observation=_swapped(each.observation, real)) for each in found]
 
     def _with_logged(self, query: Query) -> Query:
         if not (self.model and self.model.log_tokens):
@@ -124,6 +139,11 @@ def nearest(logs: Logs, trajectory: Trajectory, turn: int, exclude_task: int | N
     """The logged turns that a model is shown, in training and in use."""
     found = logs.nearest(trajectory, turn, NEIGHBOURS, exclude_task)
     return [Evidence(each.episode, each.turn, each.action, each.observation) for each in found]
+
+
+def _swapped(text: str, replacements: dict[str, str]) -> str:
+    pattern = "|".join(map(re.escape, sorted(replacements, key=len, reverse=True)))
+    return re.sub(pattern, lambda found: replacements[found[0]], text)
 
 
 def _answer(found: Grounded) -> Answer:

@@ -262,3 +262,19 @@ def test_the_critic_is_not_shown_the_episode_that_it_reviews(logs, tmp_path):
     write_trajectories(tmp_path / "logs.jsonl", [odd, *others])
     first = nextstate.Critic(nextstate.Simulator(logs=tmp_path / "logs.jsonl")).review(odd)[0]
     assert first.flagged and first.predicted != "Segmentation fault"
+
+
+def test_a_real_address_finds_its_redacted_log(tmp_path):
+    rows = [(name, f"{name}@mail.com") for name in ("ada", "bo", "cy", "di")]
+    with (tmp_path / "logs.jsonl").open("w") as file:
+        for name, address in rows:
+            call = {"id": "1", "function": {"name": "find_user", "arguments": json.dumps({"email": address})}}
+            reply = {"role": "tool", "tool_call_id": "1", "content": json.dumps({"id": name, "email": address})}
+            print(json.dumps({"messages": [{"role": "assistant", "tool_calls": [call]}, reply]}), file=file)
+    found = (
+        nextstate.Simulator(logs=tmp_path / "logs.jsonl")
+        .episode()
+        .predict(tool_action("find_user", email="bo@mail.com"))
+    )
+    assert (json.loads(found.observation), found.source) == ({"id": "bo", "email": "bo@mail.com"}, "recorded")
+    assert "bo@mail.com" not in found.evidence[0].observation
