@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import accumulate
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -48,6 +49,28 @@ class TrainingTurn:
     task: int
 
 
+@dataclass(frozen=True, slots=True)
+class _Outline:
+    """What identifies a trajectory. Actions are hashed in the canonical form, since `prepare` respells them."""
+
+    id: str
+    task: str
+    actions: set[int]
+    turns: set[int]
+
+    @classmethod
+    def of(cls, trajectory: Trajectory) -> Self:
+        turns = [(canonical(turn.action), turn.observation) for turn in trajectory.turns]
+        return cls(trajectory.id, trajectory.task, {hash(action) for action, _ in turns}, set(map(hash, turns)))
+
+    def is_part_of(self, whole: Self) -> bool:
+        # Observations are not compared here, since another machine redacts them with other placeholders.
+        if self.id == whole.id or (self.task and self.task == whole.task):
+            return self.actions <= whole.actions
+        most = self.task == whole.task and 2 * len(self.turns) > len(whole.turns)
+        return self.turns == whole.turns or (most and self.turns < whole.turns)
+
+
 @dataclass
 class TrainingTurns:
     """The turns that a run trained on, up to a bound."""
@@ -59,13 +82,13 @@ class TrainingTurns:
     """Changes when the turns do."""
     held_out: bool = False
     """A query is not answered from the turns of its own task."""
-    _episodes: dict[int, list[tuple[str, str, set[int]]]] = field(default_factory=dict)
-    """The id, task and turns of each trajectory, under its longest turn."""
+    _episodes: dict[int, list[_Outline]] = field(default_factory=dict)
+    """Each trajectory, under the hash of its longest action."""
 
     def add(self, trajectory: Trajectory) -> None:
-        if hashes := _turn_hashes(trajectory):
-            known = trajectory.id, trajectory.task, set(hashes)
-            self._episodes.setdefault(max(hashes, key=hashes.__getitem__), []).append(known)
+        if trajectory.turns:
+            longest = max((canonical(turn.action) for turn in trajectory.turns), key=len)
+            self._episodes.setdefault(hash(longest), []).append(_Outline.of(trajectory))
         task = task_hash(trajectory)
         for index, turn in enumerate(trajectory.turns):
             previous = screen(trajectory, index)
@@ -73,13 +96,8 @@ class TrainingTurns:
 
     def __contains__(self, trajectory: Trajectory) -> bool:
         """Whether it was trained on, whole or without the turns that a filter dropped."""
-        turns = set(_turn_hashes(trajectory))
-        for name, task, kept in (known for turn in turns for known in self._episodes.get(turn, ())):
-            # Without a task or an equal id, only most of its turns identify a trajectory.
-            same = name == trajectory.id or (task == trajectory.task and (task or 2 * len(kept) > len(turns)))
-            if kept == turns or (same and kept < turns):
-                return True
-        return False
+        whole = _Outline.of(trajectory)
+        return any(kept.is_part_of(whole) for action in whole.actions for kept in self._episodes.get(action, ()))
 
 
 def screen(trajectory: Trajectory, turn: int) -> str:
@@ -111,12 +129,6 @@ def collect_turns(trajectories: Iterable[Trajectory], stamp: str, held_out: bool
             characters += sum(len(turn.action) + len(turn.observation) + len(turn.state) for turn in trajectory.turns)
             advance()
     return training
-
-
-def _turn_hashes(trajectory: Trajectory) -> dict[int, int]:
-    """Each turn's hash and length. `prepare` respells actions, so they are compared in the canonical form."""
-    turns = ((canonical(turn.action), turn.observation) for turn in trajectory.turns)
-    return {hash(turn): sum(map(len, turn)) for turn in turns}
 
 
 class RepeatLast(WorldModel):

@@ -16,7 +16,7 @@ from nextstate.evaluation.results import TurnResult, every_turn, predict_and_jud
 from nextstate.grounding.opening import RUN_LOGS, TRAINING_LOGS
 from nextstate.inference.calibration import Calibration
 from nextstate.inference.opening import open_generator
-from nextstate.inference.world_model import PromptedModel, Query
+from nextstate.inference.world_model import ForgettingModel, Query
 from nextstate.progress import notice
 from nextstate.runs.folder import RunFolder
 from nextstate.runs.recipe import Recipe
@@ -68,7 +68,7 @@ def calibrate(recipe: Recipe, run: RunFolder, data: Prepared) -> None:
     with open_generator(folder) as generator:
         generator.name = "its confidence"
         results = predict_and_judge(
-            PromptedModel(generator), queries, OfflineJudge(), 0, recipe.validation_answer_tokens
+            ForgettingModel(generator), queries, OfflineJudge(), 0, recipe.validation_answer_tokens
         )
     rows = [
         (each.turn.action, each.answer.observation, each.answer.likelihood, each.passed)

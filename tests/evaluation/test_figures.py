@@ -82,7 +82,9 @@ def test_a_trajectory_counts_as_trained_on_after_a_filter_dropped_a_turn():
     assert whole in training
     assert whole.model_copy(update={"id": "renamed"}) in training
     assert whole.model_copy(update={"id": "other", "task": "another task"}) not in training
-    assert episode(typed("ls", "a\n"), typed("cat a", "other text\n")) not in training
+    redacted = episode(typed("ls", "a\n"), typed("cat a", "other text\n"))
+    assert redacted in training
+    assert redacted.model_copy(update={"id": "other"}) not in training
 
 
 @pytest.mark.parametrize(
