@@ -1,6 +1,6 @@
 """How well the critic ranks anomalies in fresh real terminal episodes, beside two baselines that use no model.
 
-    python benchmarks/critic_auroc.py runs/quickstart --episodes 330 --seed 2000
+    python benchmarks/critic_auroc.py runs/basic --episodes 330 --seed 2000
 
 Each episode is recorded clean, and once more up to one turn that goes wrong. That turn is the positive. `all` takes
 every clean turn as a negative. `twins` takes only the clean versions of the positives, with the same history and

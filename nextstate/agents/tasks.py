@@ -98,7 +98,7 @@ def terminal_tasks(count: int, split: Split = "train", seed: int = 0) -> list[Ta
     """Distinct built-in tasks, cycling through five kinds. Test and training tasks never overlap, whatever the seeds.
 
     Each goal omits a name or a value, so the agent must look before it acts. They use only the default explorer's
-    commands and words, which are all that the quickstart's model knows.
+    commands and words, which are all that the model of `terminal-basic` knows.
     """
     if split not in ("train", "test") or count > MAX_TASKS:
         raise ValueError(f'ask for at most {MAX_TASKS:,} tasks, of the split "train" or "test"')
