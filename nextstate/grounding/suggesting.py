@@ -73,8 +73,13 @@ def _same_action(question: Question) -> None:
     """Earlier answers to a call that only reads do not count once the episode has changed what it reads."""
     if question.stale and not question.writes and any("state" in each.support for each in question.found.values()):
         return
+    store, values = question.history.store, question.call.values
+    named = [view for view in question.views if view.named_by and view.form == "object"]
+    ours = [row for view in named if (row := store.row(view.table, (values.get((view.named_by or "",), ""),)))]
     for rule in ("same_screen", "same_action"):
-        question.vote(rule, question.alike(rule))
+        # Nor does the reply of a logged episode in which the row had become something else.
+        turns = [t for t in question.alike(rule) if t.failed or not (ours and t.rows) or ours[0] in t.rows]
+        question.vote(rule, turns)
     if earlier := question.history.by_action.get(question.call.key):
         question.add("repeat", question.history.turns[earlier[-1]].observation).earlier = earlier[-1]
 

@@ -172,3 +172,13 @@ def test_replies_printed_by_python_and_arguments_inside_an_object():
 
     actions = [action for action, _ in steps(2, "gold")[1:]]
     assert play(Grounding(_logged(steps(1, "pro"), steps(2, "team"))), actions)[1].observation == steps(2, "gold")[2][1]
+
+
+def test_a_write_is_not_replayed_from_an_episode_that_had_changed_the_row():
+    order = {"order": "A1", "buyer": "b1", "size": "S", "state": "open"}
+    get, close = call("get", order="A1"), call("close", order="A1")
+    resized = order | {"size": "XL"}
+    steps = [(get, order), (call("resize", order="A1", size="XL"), resized), (close, resized | {"state": "closed"})]
+    trajectory = Trajectory(id="new", domain="mcp", turns=[Turn(action=close, observation="")])
+    candidates = Grounding(_logged(steps)).candidates(trajectory, 0)
+    assert [json.loads(each.observation) for each in candidates] == [order | {"state": "closed"}]
