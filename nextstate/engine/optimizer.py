@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim.adamw import adamw
 
 from nextstate.engine.settings import StageSettings
+from nextstate.kernels.muon import fits_compiled_muon, muon_compiled
 from nextstate.model.checkpoint import Checkpoint
 
 
@@ -129,6 +130,11 @@ def muon_step(
     value.add_(direction.to(value.device), alpha=-rate * 0.2 * max(shape[-2:]) ** 0.5)
 
 
+def _divided(shard: Shard) -> bool:
+    """Whether a matrix's rows lie on several ranks. Each expert is whole on one rank."""
+    return isinstance(shard.parameter, DTensor) and shard.parameter.ndim == 2
+
+
 class Optimizer:
     def __init__(self, shards: Sequence[Shard], settings: StageSettings, dtype: torch.dtype, device: torch.device):
         """`dtype` and `device` are those of Muon's matrix products."""
@@ -143,9 +149,13 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, rate: float) -> None:
+        small = []
         for shard in self.shards:
             decay = self.settings.weight_decay if decays(shard.shape) else 0.0
-            if (momentum := self.state[shard.name].get("momentum")) is not None:
+            momentum = self.state[shard.name].get("momentum")
+            if momentum is not None and not _divided(shard) and fits_compiled_muon(shard.value):
+                small.append((shard.value, shard.grad.contiguous(), momentum))
+            elif momentum is not None:
                 if decay:
                     shard.value.mul_(1 - rate * decay)
                 muon_step(
@@ -153,6 +163,8 @@ class Optimizer:
                 )
             elif len(shard.value):
                 adamw_step(shard.value, shard.grad.contiguous(), self.state[shard.name], self.updates, rate, decay)
+        if small:
+            muon_compiled(small, _NEWTON_SCHULZ, _MOMENTUM, rate, self.settings.weight_decay)
         self.updates += 1
 
     def stored(self) -> Iterator[tuple[Shard, str, Tensor]]:
@@ -168,9 +180,10 @@ class Optimizer:
         self.updates = checkpoint.progress.updates
 
     def _orthogonalize(self, shard: Shard, direction: Tensor) -> Tensor:
-        """A matrix whose rows lie on several ranks is gathered first. Each expert is already whole on one rank."""
+        """A matrix whose rows lie on several ranks is gathered first."""
         direction, parameter = direction.to(self.device, self.dtype), shard.parameter
-        if isinstance(parameter, DTensor) and parameter.ndim == 2:
+        if _divided(shard):
+            assert isinstance(parameter, DTensor)
             spread = DTensor.from_local(
                 direction, parameter.device_mesh, parameter.placements, shape=parameter.shape, stride=parameter.stride()
             )

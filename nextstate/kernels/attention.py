@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nextstate.kernels.attention_cpu import CompiledAttention
 from nextstate.kernels.attention_varlen import (
     BlockedAttention,
     FlashAttn,
@@ -33,6 +34,7 @@ _KERNELS: dict[KernelPath, type[VariableLength]] = {
     KernelPath.TORCH_FLASH: TorchFlash,
     KernelPath.PADDED_FLASH: PaddedFlash,
     KernelPath.BLOCKED: BlockedAttention,
+    KernelPath.C: CompiledAttention,
 }
 
 

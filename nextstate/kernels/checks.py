@@ -17,8 +17,11 @@ from nextstate.kernels.convolution import causal_conv, causal_conv_reference, ca
 from nextstate.kernels.cross_entropy import linear_logprobs, linear_logprobs_reference
 from nextstate.kernels.delta_rule import delta_rule, delta_rule_reference, delta_rule_step
 from nextstate.kernels.experts import routed_experts, routed_experts_reference
+from nextstate.kernels.linear import linear
 from nextstate.kernels.norm import rms_norm, rms_norm_reference
+from nextstate.kernels.router import router_importance, router_importance_reference
 from nextstate.kernels.segments import Segments
+from nextstate.kernels.swiglu import swiglu, swiglu_reference
 
 # The largest error in a tensor, as a share of the reference's largest value. A mean would hide one wrong row.
 # For 16-bit dtypes it allows about ten roundings.
@@ -176,6 +179,23 @@ def norm_case() -> KernelCase:
     return KernelCase(rms_norm, rms_norm_reference, arguments, wide=("weight",), views=("x",))
 
 
+def linear_case(tokens: int = 301, inputs: int = 275, outputs: int = 333) -> KernelCase:
+    arguments = {"x": torch.randn(tokens, inputs), "weight": torch.randn(outputs, inputs)}
+    return KernelCase(linear, lambda x, weight: x @ weight.T, arguments, views=("x",))
+
+
+def swiglu_case() -> KernelCase:
+    arguments = {"gate": 4 * torch.randn(301, 135), "up": torch.randn(301, 135)}
+    return KernelCase(swiglu, swiglu_reference, arguments, views=("gate",))
+
+
+def router_case() -> KernelCase:
+    arguments = {"logits": 3 * torch.randn(301, 256), "counts": torch.randint(1, 9, (301,)).float()}
+    return KernelCase(
+        router_importance, router_importance_reference, arguments, wide=list(arguments), constant=("counts",)
+    )
+
+
 CASES: dict[str, list[Callable[[], KernelCase]]] = {
     "delta_rule": [lambda: delta_rule_case(ragged_forest()), lambda: delta_rule_case(ragged_forest(), initial=False)],
     "delta_rule_step": [delta_rule_step_case],
@@ -184,7 +204,10 @@ CASES: dict[str, list[Callable[[], KernelCase]]] = {
     "attention": [lambda: attention_case(ragged_forest(past=True)), lambda: attention_case(_single_tokens(3, past=9))],
     "experts": [experts_case, lambda: experts_case(k=1), lambda: experts_case(tokens=0, k=1)],
     "cross_entropy": [cross_entropy_case],
+    "linear": [linear_case],
     "norm": [norm_case],
+    "swiglu": [swiglu_case],
+    "router": [router_case],
 }
 
 

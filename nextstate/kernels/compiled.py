@@ -26,14 +26,20 @@ _FLAGS += ["-mprefer-vector-width=512"] if torch.backends.cpu.get_cpu_capability
 @cache
 def library(name: str) -> ctypes.CDLL:
     """Load `c/<name>.c`, and compile it first if it is not cached. `fault` says whether this will raise."""
-    command = [*shlex.split(os.environ.get("CC", "cc")), *_FLAGS, str(_SOURCES / f"{name}.c")]
-    # The key covers the predefined macros, which identify compiler and processor, since nodes may share a cache.
-    digest = hashlib.sha256(_run([*command, "-E", "-P", "-dD"]) + repr(_FLAGS).encode()).hexdigest()[:16]
+    command, source = (*shlex.split(os.environ.get("CC", "cc")), *_FLAGS), _SOURCES / f"{name}.c"
+    texts = [path.read_bytes() for path in (source, *sorted(_SOURCES.glob("*.h")))]
+    digest = hashlib.sha256(b"".join([_macros(command), repr(_FLAGS).encode(), *texts])).hexdigest()[:16]
     target = cache_folder() / f"{name}-{digest}.so"
     if not target.exists():
         with atomic_path(target) as partial:
-            _run([*command, "-shared", "-fPIC", "-o", str(partial), "-lm"])
+            _run([*command, str(source), "-shared", "-fPIC", "-o", str(partial), "-lm"])
     return ctypes.CDLL(str(target))
+
+
+@cache
+def _macros(command: tuple[str, ...]) -> bytes:
+    """The compiler's predefined macros. They identify it and the processor, since nodes may share a cache."""
+    return _run([*command, "-E", "-dM", "-x", "c", "-"])
 
 
 @cache
@@ -46,18 +52,39 @@ def fault(name: str) -> str:
     return ""
 
 
-def call(function: Any, *arguments: Tensor | int | ctypes.Structure | ctypes.Array | None) -> None:
+class Rows(ctypes.Structure):
+    """A tensor [T, ...] as rows of fp32 numbers. A slice of a wider tensor is not copied."""
+
+    _fields_ = (("data", ctypes.c_void_p), ("stride", ctypes.c_long))
+
+    def __init__(self, x: Tensor):
+        x = x.float().flatten(1)
+        self.tensor = x if x.stride(1) == 1 else x.contiguous()
+        super().__init__(self.tensor.data_ptr(), self.tensor.stride(0))
+
+
+_Argument = Tensor | int | float | ctypes.Structure | ctypes.Array | None
+
+
+def call_rowwise(name: str, like: Tensor, *arguments: _Argument) -> None:
+    """Call a function of `c/rowwise.c`, on as many rows and columns as `like` has."""
+    call(getattr(library("rowwise"), name), *arguments, *like.shape, torch.get_num_threads())
+
+
+def call(function: Any, *arguments: _Argument) -> None:
     """Call a C kernel. Tensors are passed as pointers, so they must be contiguous."""
     if function(*map(_convert, arguments)):
         raise MemoryError(f"the {function.__name__} kernel found no memory for its work")
 
 
-def _convert(argument: Tensor | int | ctypes.Structure | ctypes.Array | None) -> Any:
+def _convert(argument: _Argument) -> Any:
     if isinstance(argument, Tensor):
         assert argument.is_contiguous()
         return ctypes.c_void_p(argument.data_ptr())
     if isinstance(argument, int):
         return ctypes.c_long(argument)
+    if isinstance(argument, float):
+        return ctypes.c_float(argument)
     return None if argument is None else ctypes.byref(argument)
 
 

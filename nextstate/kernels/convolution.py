@@ -12,13 +12,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nextstate.kernels.compiled import Rows, call_rowwise
 from nextstate.kernels.paths import KernelPath, path_for
 from nextstate.kernels.segments import Segments
 
 
 def causal_conv(x: Tensor, weight: Tensor, segments: Segments, tails: Tensor | None = None) -> Tensor:
     """x [T, C], weight [C, K] -> [T, C]. No gradient reaches `tails`."""
-    if path_for("convolution", x) is KernelPath.TRITON:
+    path = path_for("convolution", x)
+    if path is KernelPath.C:
+        sources = segments.plan(_plan_windows, weight.shape[1], x.device).sources
+        before = x.new_zeros(len(segments.roots), weight.shape[1] - 1, len(weight)) if tails is None else tails
+        return _CompiledConv.apply(x, before.float().contiguous(), weight.T.float().contiguous(), sources)
+    if path is KernelPath.TRITON:
         from nextstate.kernels.convolution_triton import causal_conv_triton
 
         return causal_conv_triton(x, weight, segments, tails)
@@ -96,3 +102,19 @@ class _ShiftedConv(torch.autograd.Function):
         read = sources[seams]
         x_grad.index_add_(0, read.clamp(min=0).flatten(), (seam_grad * taps * (read >= 0)[..., None]).flatten(0, 1))
         return x_grad, taps_grad, None, None
+
+
+class _CompiledConv(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, tails: Tensor, taps: Tensor, sources: Tensor) -> Tensor:
+        y = taps.new_empty(x.shape)
+        call_rowwise("convolution_forward", x, Rows(x), tails, taps, sources, len(taps), y)
+        ctx.save_for_backward(x, tails, taps, sources)
+        return y.to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, Tensor, None]:
+        x, tails, taps, sources = ctx.saved_tensors
+        x_grad, taps_grad = taps.new_empty(x.shape), torch.zeros_like(taps)
+        call_rowwise("convolution_backward", x, Rows(x), tails, taps, sources, len(taps), Rows(grad), x_grad, taps_grad)
+        return x_grad, None, taps_grad, None

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from nextstate.kernels.delta_rule_chunked import UNIT_EPS, delta_rule_chunked
+from nextstate.kernels.delta_rule_cpu import delta_rule_compiled
 from nextstate.kernels.paths import KernelPath, path_for
 from nextstate.kernels.segments import Segments
 
@@ -32,6 +33,8 @@ def delta_rule(
     path = path_for("delta_rule", v, k.shape[-1], v.shape[-1])
     if path is KernelPath.TORCH:
         return delta_rule_chunked(q, k, v, g, beta, segments, initial, keep)
+    if path is KernelPath.C:
+        return delta_rule_compiled(q, k, v, g, beta, segments, initial, keep)
     from nextstate.kernels.delta_rule_fla import delta_rule_fla, delta_rule_fla_forward
 
     kernel = delta_rule_fla if path is KernelPath.FLA else delta_rule_fla_forward

@@ -1,6 +1,5 @@
 """Routed experts: y_t = sum over the token's k choices of weight * down_e(silu(gate_e x_t) * up_e x_t)."""
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,20 +7,6 @@ from torch import Tensor
 from nextstate.kernels.experts_cpu import routed_experts_batched, routed_experts_compiled
 from nextstate.kernels.experts_grouped import TORCH_STEPS, routed_experts_grouped
 from nextstate.kernels.paths import KernelPath, is_traced, path_for
-
-
-def top_experts(logits: Tensor, k: int) -> Tensor:
-    """[T, E] in fp32 -> [T, k]: each token's best experts, in no particular order."""
-    if logits.device.type != "cpu" or type(logits) is not Tensor:
-        return logits.topk(k, sorted=False).indices
-    # numpy sorts values with vector instructions, several times faster than torch selects. Ties and NaN go to torch.
-    values = logits.detach().numpy()
-    chosen = values >= np.sort(values)[:, -k, None]
-    unclear = np.flatnonzero(chosen.view(np.uint8).sum(1, dtype=np.int16) != k)
-    if len(unclear):
-        chosen[unclear] = False
-        chosen[unclear[:, None], logits.detach()[unclear].topk(k).indices.numpy()] = True
-    return torch.from_numpy(np.flatnonzero(chosen).reshape(-1, k) % values.shape[1])
 
 
 def routed_experts(x: Tensor, choices: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:

@@ -25,25 +25,23 @@ class _CompiledExperts(torch.autograd.Function):
         experts, hidden, width = down.shape
         flat = choices.numpy().ravel()
         order = flat.astype(np.int16).argsort(kind="stable")  # a radix sort
-        places = np.empty_like(order)
-        places[order] = np.arange(len(order))
         starts = np.append(0, np.bincount(flat, minlength=experts).cumsum())
-        shape = torch.tensor([experts, choices.shape[1], hidden, width, torch.get_num_threads()])
-        both, output = x.new_empty(len(flat), 2 * width), x.new_empty(len(flat), hidden)
+        threads = min(torch.get_num_threads(), 16)  # each has its own copy of the output
+        shape = torch.tensor([len(x), experts, choices.shape[1], hidden, width, threads])
+        both, outputs = x.new_empty(len(flat), 2 * width), x.new_zeros(threads, *x.shape)
         inputs = (shape, torch.from_numpy(order), torch.from_numpy(starts), x, weights, gate_up, down, both)
-        call(library("experts").experts_forward, *inputs, output)
-        ctx.save_for_backward(rows := torch.from_numpy(places).view(choices.shape), *inputs)
-        return F.embedding_bag(rows, output, mode="sum")
+        call(library("experts").experts_forward, *inputs, outputs)
+        ctx.save_for_backward(*inputs)
+        return outputs.sum(0)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        rows, *inputs = ctx.saved_tensors
-        x, weights, gate_up, down = inputs[3:7]
-        x_grad, weights_grad = x.new_empty(rows.numel(), x.shape[1]), torch.empty_like(weights)
+        shape, _, _, x, weights, gate_up, down, _ = inputs = ctx.saved_tensors
+        x_grads, weights_grad = x.new_zeros(int(shape[-1]), *x.shape), torch.empty_like(weights)
         wanted = zip((gate_up, down), ctx.needs_input_grad[2:4], strict=True)
         grads = [torch.empty_like(weight) if needed else None for weight, needed in wanted]
-        call(library("experts").experts_backward, *inputs, grad.contiguous(), x_grad, weights_grad, *grads)
-        return F.embedding_bag(rows, x_grad, mode="sum"), weights_grad, *grads, None
+        call(library("experts").experts_backward, *inputs, grad.contiguous(), x_grads, weights_grad, *grads)
+        return x_grads.sum(0), weights_grad, *grads, None
 
 
 class _Layout(NamedTuple):

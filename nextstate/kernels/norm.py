@@ -6,11 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nextstate.kernels.compiled import Rows, call_rowwise
+from nextstate.kernels.paths import KernelPath, path_for
+
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """Computed in fp32 and returned in the dtype of `x`."""
-    if x.device.type == "cpu":
-        return _RMSNorm.apply(x, weight.float(), eps)
+    if path_for("norm", x) is KernelPath.C:
+        return _CompiledNorm.apply(x.flatten(0, -2), weight.float().contiguous(), float(eps)).view(x.shape)
     return F.rms_norm(x.float(), x.shape[-1:], weight.float(), eps).to(x.dtype)
 
 
@@ -19,21 +22,18 @@ def rms_norm_reference(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt() * weight.float()).to(x.dtype)
 
 
-class _RMSNorm(torch.autograd.Function):
-    """A hand-written backward pass for the CPU, where torch has no fused kernel and autograd makes twice the passes."""
-
+class _CompiledNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        wide = x.float()
-        scale = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
-        ctx.save_for_backward(x, weight, scale)
-        return (wide * scale).mul_(weight).to(x.dtype)
+        y = weight.new_empty(x.shape)
+        call_rowwise("norm_forward", x, Rows(x), weight, eps, y)
+        ctx.save_for_backward(x, weight)
+        ctx.eps = eps
+        return y.to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
-        x, weight, scale = ctx.saved_tensors
-        grad = grad.float()
-        unit = x.float() * scale
-        product = (grad * unit).reshape(-1, x.shape[-1])
-        along = (product @ weight).view_as(scale).div_(-x.shape[-1])
-        return unit.mul_(along).addcmul_(grad, weight).mul_(scale).to(x.dtype), product.sum(0), None
+        x, weight = ctx.saved_tensors
+        x_grad, totals = weight.new_empty(x.shape), weight.new_zeros(torch.get_num_threads(), len(weight))
+        call_rowwise("norm_backward", x, Rows(x), weight, ctx.eps, Rows(grad), x_grad, totals)
+        return x_grad, totals.sum(0), None

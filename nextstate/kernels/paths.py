@@ -158,11 +158,28 @@ def _experts(found: Hardware, dtype: torch.dtype, widths: tuple[int, ...]) -> _P
     return _PathChoice(KernelPath.GROUPED if found.no_triton else KernelPath.GROUPED_TRITON, ". ".join(reasons))
 
 
+def _compiled(library: str, otherwise: KernelPath = KernelPath.TORCH) -> Callable[..., _PathChoice]:
+    """Choose a C kernel if it builds. It computes in fp32, whatever the dtype."""
+    return lambda *_: _PathChoice(otherwise if (fault := compiled.fault(library)) else KernelPath.C, fault)
+
+
+def _torch(found: Hardware, dtype: torch.dtype, widths: tuple[int, ...]) -> _PathChoice:
+    return _PathChoice(KernelPath.TORCH)
+
+
+def _linear_on_cpu(dtype: torch.dtype, widths: tuple[int, ...]) -> _PathChoice:
+    if dtype != torch.float32:
+        return _PathChoice(KernelPath.TORCH)
+    choice = _compiled("linear")()
+    slower = choice.path is KernelPath.C and not compiled.library("linear").outruns_torch()
+    return _PathChoice(KernelPath.TORCH) if slower else choice
+
+
 def _experts_on_cpu(dtype: torch.dtype, widths: tuple[int, ...]) -> _PathChoice:
     """Choose the C kernel only if an expert's three matrices fit in a core's cache, as it has no cache blocking."""
     if dtype != torch.float32 or math.prod(widths) > 2**16:
         return _PathChoice(KernelPath.BATCHED)
-    return _PathChoice(KernelPath.BATCHED if (fault := compiled.fault("experts")) else KernelPath.C, fault)
+    return _compiled("experts", KernelPath.BATCHED)()
 
 
 def _triton(found: Hardware, dtype: torch.dtype, widths: tuple[int, ...]) -> _PathChoice:
@@ -177,12 +194,17 @@ class _Operation(NamedTuple):
 
 
 _OPERATIONS = {
-    "delta_rule": _Operation(_delta_rule),
+    "delta_rule": _Operation(_delta_rule, _compiled("delta_rule")),
     "delta_rule_step": _Operation(_delta_rule_step),
-    "convolution": _Operation(_triton),
-    "attention": _Operation(_attention, KernelPath.PADDED_FLASH, KernelPath.TORCH_FLASH),
+    "convolution": _Operation(_triton, _compiled("rowwise")),
+    "attention": _Operation(_attention, _compiled("attention", KernelPath.PADDED_FLASH), KernelPath.TORCH_FLASH),
     "experts": _Operation(_experts, _experts_on_cpu, KernelPath.GROUPED),
-    "cross_entropy": _Operation(_triton),
+    "cross_entropy": _Operation(_triton, _compiled("rowwise")),
+    "linear": _Operation(_torch, _linear_on_cpu),
+    "norm": _Operation(_torch, _compiled("rowwise")),
+    "swiglu": _Operation(_torch, _compiled("rowwise")),
+    "router": _Operation(_torch, _compiled("rowwise")),
+    "muon": _Operation(_torch, _compiled("muon")),
 }
 
 

@@ -7,7 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nextstate.kernels.linear import linear
 from nextstate.kernels.norm import rms_norm
+from nextstate.kernels.swiglu import swiglu
 from nextstate.model.config import ModelConfig
 from nextstate.model.forest import DeltaHeads, Mixer
 
@@ -25,7 +27,7 @@ class Linear(Weight):
         super().__init__(outputs, inputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight.to(x.dtype))
+        return linear(x, self.weight.to(x.dtype))
 
 
 class RMSNorm(Weight):
@@ -47,7 +49,7 @@ class MLP(nn.Module):
         self.down_proj = Linear(width, hidden)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        return self.down_proj(swiglu(self.gate_proj(x), self.up_proj(x)))
 
 
 class GatedDeltaNet(nn.Module):
@@ -74,7 +76,7 @@ class GatedDeltaNet(nn.Module):
         g = -self.A_log.float().exp() * F.softplus(self.in_proj_a(x).float() + self.dt_bias)
         beta = self.in_proj_b(x).sigmoid()
         output = mixer.recur(self.layer, self.heads, self.in_proj_qkv(x), self.conv1d.weight[:, 0], g, beta)
-        return self.out_proj(self.norm(output).flatten(1) * F.silu(self.in_proj_z(x)))
+        return self.out_proj(swiglu(self.in_proj_z(x), self.norm(output).flatten(1)))
 
 
 class GatedAttention(nn.Module):

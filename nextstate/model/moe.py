@@ -13,7 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from nextstate.kernels.experts import routed_experts, top_experts
+from nextstate.kernels.experts import routed_experts
+from nextstate.kernels.router import router_importance, top_experts
 from nextstate.model.config import ModelConfig
 from nextstate.model.layers import MLP, Linear
 
@@ -68,7 +69,7 @@ class MixtureOfExperts(nn.Module):
         if multiplicity is not None:
             counts = multiplicity[:, None].expand_as(choices).flatten()
             load = logits.new_zeros(logits.shape[1]).scatter_add_(0, choices.flatten(), counts)
-            routing = RouterTotals(multiplicity @ logits.softmax(-1), load)
+            routing = RouterTotals(router_importance(logits, multiplicity), load)
         # A softmax over the chosen logits equals the softmax over all experts, cut to the top k and renormalised.
         weights = logits.gather(1, choices).softmax(-1)
         if rows is not None:

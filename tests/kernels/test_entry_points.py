@@ -8,9 +8,9 @@ import torch
 from nextstate.kernels import checks as cases
 from nextstate.kernels.convolution import causal_conv, causal_conv_step, final_tails
 from nextstate.kernels.delta_rule import delta_rule, delta_rule_step
-from nextstate.kernels.experts import top_experts
 from nextstate.kernels.experts_cpu import routed_experts_batched
 from nextstate.kernels.paths import Hardware
+from nextstate.kernels.router import top_experts
 from nextstate.kernels.segments import Segments
 from tests.kernels.equalities import DEVICES, DTYPES, FORESTS, assert_equals_reference, forest, pretend
 

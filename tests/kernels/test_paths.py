@@ -9,8 +9,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from nextstate.kernels import checks as cases
 from nextstate.kernels import paths
-from nextstate.kernels.experts import top_experts
 from nextstate.kernels.paths import Hardware, KernelPath, _fault, kernel_paths, path_for
+from nextstate.kernels.router import top_experts
 from tests.kernels.equalities import DTYPES, pretend
 
 BF16, FP32 = torch.bfloat16, torch.float32

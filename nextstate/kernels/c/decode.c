@@ -192,17 +192,6 @@ int attention_block(const Shape *s, const AttentionWeights *w, float *x, const P
 
 /* The experts, or with none the dense MLP. */
 
-INLINE void choose(long *choices, float *weights, const float *logits, long experts, long top) {
-    long found = 0;
-    EACH(e, experts) {
-        if (found == top && !(logits[e] > weights[top - 1])) continue;
-        long at = found < top ? found++ : top - 1;
-        for (; at && logits[e] > weights[at - 1]; at--) weights[at] = weights[at - 1], choices[at] = choices[at - 1];
-        weights[at] = logits[e], choices[at] = e;
-    }
-    softmax(weights, top);
-}
-
 int mlp_block(const Shape *s, const MlpWeights *w, float *x, long T) {
     long D = s->hidden, E = s->experts, k = E ? s->top : 0, W = s->width, S = s->shared_width;
     float *normed = floats(T * (2 * D + E + 2 * S + k * (1 + D + 2 * W)));
@@ -222,7 +211,7 @@ int mlp_block(const Shape *s, const MlpWeights *w, float *x, long T) {
         EACH(t, T) {
             float opened = E ? sigmoid(dot(normed + t * D, w->shared_gate, D)) : 1;
             EACH(i, S) gate[t * S + i] = silu(gate[t * S + i]) * up[t * S + i] * opened;
-            if (E) choose(choices + t * k, weights + t * k, logits + t * E, E, k);
+            if (E) choose_largest(choices + t * k, weights + t * k, logits + t * E, E, k), softmax(weights + t * k, k);
         }
         linear((Rows){shared, D}, gate, w->down, T, D, S);
 #pragma omp single

@@ -54,28 +54,50 @@ static void dots(Rows out, Rows x, Rows w, long rows, long columns, long inner) 
 }
 
 INLINE void blend_block(Rows out, Rows x, long step, Rows w, const int rows, const int vectors, long inner, int add) {
-    Vector sums[6][DEPTH];
+    Vector sums[8][DEPTH];
     UNROLLED EACH(i, rows) UNROLLED EACH(j, vectors) sums[i][j] = add ? AT(row(out, i) + j * LANES) : (Vector){0};
-    EACH(k, inner) UNROLLED EACH(i, rows) UNROLLED EACH(j, vectors)
-        sums[i][j] += row(x, i)[k * step] * AT(row(w, k) + j * LANES);
+    EACH(k, inner) {
+        Vector right[DEPTH];
+        UNROLLED EACH(j, vectors) right[j] = held(row(w, k) + j * LANES);
+        UNROLLED EACH(i, rows) UNROLLED EACH(j, vectors) sums[i][j] += row(x, i)[k * step] * right[j];
+    }
     UNROLLED EACH(i, rows) UNROLLED EACH(j, vectors) AT(row(out, i) + j * LANES) = sums[i][j];
 }
 
 INLINE void blend_panel(Rows out, Rows x, long step, Rows w, long rows, const int vectors, long inner, int add) {
     long i = 0;
 #define TAKE(count) for (; i + count <= rows; i += count) blend_block(from(out, i, 0), from(x, i, 0), step, w, count, vectors, inner, add);
+    if (2 * vectors <= DEPTH) TAKE(8)
     TAKE(6) TAKE(4) TAKE(2) TAKE(1)
 #undef TAKE
 }
 
-/* out [columns, rows] = w [rows, columns]^T, which lets many rows of x use `blend`, the faster product. */
-INLINE void transpose(Rows out, Rows w, long rows, long columns) {
-    long whole_rows = rows - rows % 4, whole_columns = columns - columns % 4;
-    for (long i = 0; i < whole_rows; i += 4) for (long j = 0; j < whole_columns; j += 4) {
-        Four in[4];
-        UNROLLED EACH(n, 4) in[n] = *(Four *)(row(w, i + n) + j);
-        UNROLLED EACH(n, 4) *(Four *)(row(out, j + n) + i) = (Four){in[0][n], in[1][n], in[2][n], in[3][n]};
+/* One square of SQUARE rows and columns. Each round interleaves the first half of the rows with the second. */
+#if LANES == 16 && (defined(__clang__) || __GNUC__ >= 12)
+#define SQUARE 16
+typedef Vector Side;
+#define ZIP(a, b, n) __builtin_shufflevector(a, b, n, n + 16, n + 1, n + 17, n + 2, n + 18, n + 3, n + 19, n + 4, n + 20, n + 5, n + 21, n + 6, n + 22, n + 7, n + 23)
+#else
+#define SQUARE 4
+typedef Four Side;
+#define ZIP(a, b, n) (Four){a[n], b[n], a[n + 1], b[n + 1]}
+#endif
+INLINE void transpose_square(Rows out, Rows w) {
+    Side now[SQUARE], next[SQUARE];
+    UNROLLED EACH(i, SQUARE) now[i] = *(Side *)row(w, i);
+    UNROLLED for (int size = 1; size < SQUARE; size *= 2) {
+        UNROLLED EACH(i, SQUARE / 2)
+            next[2 * i] = ZIP(now[i], now[i + SQUARE / 2], 0), next[2 * i + 1] = ZIP(now[i], now[i + SQUARE / 2], SQUARE / 2);
+        UNROLLED EACH(i, SQUARE) now[i] = next[i];
     }
+    UNROLLED EACH(i, SQUARE) *(Side *)row(out, i) = now[i];
+}
+
+/* out [columns, rows] = w [rows, columns]^T, which lets many rows of x use `blend`, the faster product. */
+static void transpose(Rows out, Rows w, long rows, long columns) {
+    long whole_rows = rows - rows % SQUARE, whole_columns = columns - columns % SQUARE;
+    for (long i = 0; i < whole_rows; i += SQUARE)
+        for (long j = 0; j < whole_columns; j += SQUARE) transpose_square(from(out, j, i), from(w, i, j));
     EACH(i, rows) for (long j = i < whole_rows ? whole_columns : 0; j < columns; j++) row(out, j)[i] = row(w, i)[j];
 }
 
@@ -83,6 +105,7 @@ INLINE void transpose(Rows out, Rows w, long rows, long columns) {
 static void blend(Rows out, Rows x, long step, Rows w, long rows, long columns, long inner, int add) {
     long j = 0;
     for (; j + DEPTH * LANES <= columns; j += DEPTH * LANES) blend_panel(from(out, 0, j), x, step, from(w, 0, j), rows, DEPTH, inner, add);
+    for (; j + 2 * LANES <= columns; j += 2 * LANES) blend_panel(from(out, 0, j), x, step, from(w, 0, j), rows, 2, inner, add);
     for (; j + LANES <= columns; j += LANES) blend_panel(from(out, 0, j), x, step, from(w, 0, j), rows, 1, inner, add);
     for (; j < columns; j++) EACH(i, rows) {
         float sum = add ? row(out, i)[j] : 0;
