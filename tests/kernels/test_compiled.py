@@ -106,11 +106,8 @@ def test_attention_skips_only_the_queries_without_a_gradient():
         return lambda **arguments: attend(**arguments)[[63, 200, 400]]
 
     case = partial(cases.attention_case, LONG, heads=2, width=16)
-    assert_equals_reference(
-        lambda: case()._replace(
-            entry=on_some_rows(forest_attention), reference=on_some_rows(forest_attention_reference)
-        )
-    )
+    entry, reference = map(on_some_rows, (forest_attention, forest_attention_reference))
+    assert_equals_reference(lambda: case()._replace(entry=entry, reference=reference))
 
 
 def test_attention_without_a_compiler():

@@ -13,6 +13,7 @@
 #define TALL 96   /* rows at a time */
 
 #if defined(__AVX512BF16__)
+#include <immintrin.h>
 #define HAS_BF16 1
 #else
 #define HAS_BF16 0
@@ -62,9 +63,8 @@ INLINE void tile(Rows out, Rows x, long step, const float *w, long rows, long co
         UNROLLED EACH(i, 6) {
 #if HAS_BF16
             if (rounded) {
-                Vector left;
-                __asm__("vbroadcastss %1, %0" : "=v"(left) : "m"(row(x, i)[k * step]));
-                UNROLLED EACH(j, DEPTH) __asm__("vdpbf16ps %2, %1, %0" : "+v"(sums[i][j]) : "v"(left), "v"(right[j]));
+                __m512bh left = (__m512bh)_mm512_set1_ps(row(x, i)[k * step]);
+                UNROLLED EACH(j, DEPTH) sums[i][j] = _mm512_dpbf16_ps(sums[i][j], left, (__m512bh)right[j]);
                 continue;
             }
 #endif
