@@ -22,6 +22,8 @@ TOOL_ACTION_SPACE = 'One tool call as JSON: {"name": TOOL, "arguments": {...}}.'
 Action = str | dict[str, Any] | list[dict[str, Any]]
 """What a user may pass as an action: its text, or a tool call or keystrokes as Python values."""
 _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode  # faster than `json.dumps` each time
+ONE_LINE = re.compile(r'(\[\{"keystrokes": ?")(.*)((\\n"(?:, ?"duration": ?|\}\]))[\d.]*(?:\}\])?)')
+"""The text of an action that types one line: its opening, the line, its ending, and the ending up to the duration."""
 _FUNCTION_CALL = re.compile(r"([A-Za-z_][\w.]*)\(")
 
 

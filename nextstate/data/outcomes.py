@@ -77,7 +77,7 @@ _DIAGNOSTIC = re.compile(
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ReportedStatus:
     failed: bool
     flagged: bool | None = None
     """What an exit code or a flag says, apart from the wording. None if the observation has neither."""
@@ -94,18 +94,18 @@ def misreports_outcome(truth: str, prediction: str) -> bool:
     return real.failed != guess.failed or (real.flagged is True and guess.flagged is False)
 
 
-def outcome_of(observation: str, depth: int = 4) -> Outcome:
+def outcome_of(observation: str, depth: int = 4) -> ReportedStatus:
     """`depth` is how many envelopes may be opened: a proxy wraps a server's reply, which wraps a tool's."""
     text = observation.strip()
     if (code := _exit_code(text)) is not None:
-        return Outcome(code != 0, code != 0)
+        return ReportedStatus(code != 0, code != 0)
     if depth and (printed := _PRINTED_RESULT.match(text)):
         flags = _PRINTED_FLAG.findall(text[-_EDGE:])
         inner = _printed_string(text[printed.end() :], printed[1]) if printed[1] else ""
         return _wrapped(flags[-1].lower() == "true" if flags else None, inner, depth)
     if depth and (reply := parse_json(text)) is not None:
         return _of_json(reply, depth)
-    return Outcome(_worded_as_failure(text))
+    return ReportedStatus(_worded_as_failure(text))
 
 
 def _exit_code(text: str) -> int | None:
@@ -119,20 +119,20 @@ def _printed_string(text: str, quote: str) -> str:
     return re.sub(r"\\(.)", lambda escape: _ESCAPES.get(escape[1], escape[1]), literal[0] if literal else "")
 
 
-def _wrapped(flag: bool | None, text: str, depth: int) -> Outcome:
+def _wrapped(flag: bool | None, text: str, depth: int) -> ReportedStatus:
     if flag:
-        return Outcome(True, True)
+        return ReportedStatus(True, True)
     inner = outcome_of(text, depth - 1)
-    return Outcome(inner.failed, flag if inner.flagged is None else inner.flagged)
+    return ReportedStatus(inner.failed, flag if inner.flagged is None else inner.flagged)
 
 
-def _of_json(reply: dict[str, Any] | list[Any], depth: int) -> Outcome:
+def _of_json(reply: dict[str, Any] | list[Any], depth: int) -> ReportedStatus:
     """Only the top level counts: a list of jobs, one of which failed, is the result of a successful call."""
     if isinstance(reply, list):
         return _wrapped(None, _text_of(reply), depth)
     for key in _CODE_KEYS:
         if type(code := reply.get(key)) is int:
-            return Outcome(code != 0, code != 0)
+            return ReportedStatus(code != 0, code != 0)
     statuses = [str(reply.get(key)).lower() for key in ("status", "status_code", "statusCode", "code")]
     bad_status = any(status in _FAILED_STATUS or re.fullmatch(r"[45]\d\d", status) for status in statuses)
     flags = [reply[key] for key in ("isError", "is_error") if isinstance(reply.get(key), bool)]
@@ -140,9 +140,9 @@ def _of_json(reply: dict[str, Any] | list[Any], depth: int) -> Outcome:
     # A record that was looked up may have a failed status, and an error, of its own.
     if "id" not in reply or "jsonrpc" in reply:
         if reply.get("error") or reply.get("Error") or (reply.get("errors") and not reply.get("data")):
-            return Outcome(True, any(flags) if flags else True)
+            return ReportedStatus(True, any(flags) if flags else True)
         if bad_status and (len(reply) == 1 or _MESSAGE_KEYS & reply.keys()):
-            return Outcome(True, True)
+            return ReportedStatus(True, True)
     text = next((_text_of(reply[key]) for key in _TEXT_KEYS if reply.get(key)), "") if flags or len(reply) <= 3 else ""
     return _wrapped(any(flags) if flags else None, text, depth)
 

@@ -9,12 +9,12 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
+from nextstate.data.actions import ONE_LINE
 from nextstate.data.trajectory import Trajectory
 
 ESCAPES = ["\\\\n", "\\n", '\\"']
 """Each is a token even before a letter, so that `one\\ntwo` holds the same `two` as the output does."""
 
-_ACTION = re.compile(r'(\[\{"keystrokes": ?")(.*)((\\n"(?:, ?"duration": ?|\}\]))[\d.]*(?:\}\])?)')
 _OPERATORS = [" | ", " && ", " || ", " -", "  ", "\n~$", "\n~/", "..", "}]"]
 _REDIRECTS = [quote + sign for quote in ("", '"', '\\"', "'") for sign in (" > ", " >> ")]
 _WORD = re.compile(r"[^\W\d_]+")
@@ -25,11 +25,11 @@ _COMMON, _STOCK = 0.015, 0.0005
 def is_shell(sample: Sequence[Trajectory]) -> bool:
     """Whether nearly every action types one line."""
     turns = [turn for trajectory in sample for turn in trajectory.turns]
-    return sum(bool(_ACTION.fullmatch(turn.action)) for turn in turns) >= 0.9 * len(turns)
+    return sum(bool(ONE_LINE.fullmatch(turn.action)) for turn in turns) >= 0.9 * len(turns)
 
 
 def typed_words(trajectory: Trajectory) -> list[str]:
-    found = (_ACTION.fullmatch(turn.action) for turn in trajectory.turns)
+    found = (ONE_LINE.fullmatch(turn.action) for turn in trajectory.turns)
     return [word for action in found if action for word in _WORD.findall(action[2].replace("\\n", " "))]
 
 
@@ -38,7 +38,7 @@ def shell_phrases(sample: Sequence[Trajectory]) -> list[str]:
     for trajectory in sample:
         typed = set(typed_words(trajectory))
         for turn in trajectory.turns:
-            if not (action := _ACTION.fullmatch(turn.action)):
+            if not (action := ONE_LINE.fullmatch(turn.action)):
                 continue
             opening, line, ending, before_duration = action.groups()
             stock.update([opening, before_duration, *re.findall(r"(?:^|\| )([a-z]{2,})\b", line)])

@@ -12,7 +12,7 @@ from nextstate.grounding.calls import read_call
 from nextstate.grounding.candidates import REPLAYS, Candidate, Question
 from nextstate.grounding.failures import Fault, check_errors
 from nextstate.grounding.handlers import Handler, check_handlers, run_handler
-from nextstate.grounding.history import History, failed, tool_key
+from nextstate.grounding.history import EpisodeState, failed, tool_key
 from nextstate.grounding.library import LoggedRows
 from nextstate.grounding.logs import Logs
 from nextstate.grounding.ranking import features
@@ -47,7 +47,7 @@ class Grounding:
         self.logs, self.handlers, self.errors = logs, dict(handlers or {}), dict(errors or {})
         check_handlers(self.handlers)
         check_errors(self.errors)
-        self._histories: OrderedDict[int, History] = OrderedDict()
+        self._histories: OrderedDict[int, EpisodeState] = OrderedDict()
         self._lock = threading.Lock()
 
     def answer(self, trajectory: Trajectory, turn: int, exclude_task: int | None = None) -> Grounded:
@@ -81,7 +81,7 @@ class Grounding:
 
         return sorted(answers, key=order)
 
-    def _history(self, trajectory: Trajectory, turn: int, excluded: int | None) -> History:
+    def _history(self, trajectory: Trajectory, turn: int, excluded: int | None) -> EpisodeState:
         """Go on from the longest beginning of this episode that was answered before. After a rewind, start anew."""
         marks = [hash((trajectory.initial_state, excluded, self.logs.fingerprint))]
         for past in trajectory.turns[:turn]:
@@ -89,7 +89,7 @@ class Grounding:
         known = next((mark for mark in reversed(marks) if mark in self._histories), None)
         if known is None:
             library = self.logs.library
-            history = History(library.rules, trajectory.initial_state, LoggedRows(library, excluded))
+            history = EpisodeState(library.rules, trajectory.initial_state, LoggedRows(library, excluded))
         else:
             history = self._histories.pop(known)
         for past in trajectory.turns[len(history.turns) : turn]:

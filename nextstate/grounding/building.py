@@ -19,8 +19,8 @@ from nextstate.data.verifiers import verify
 from nextstate.grounding.calls import read_call
 from nextstate.grounding.candidates import Question
 from nextstate.grounding.failures import by_name
-from nextstate.grounding.history import History, turn_failed
-from nextstate.grounding.index import Index
+from nextstate.grounding.history import EpisodeState, turn_failed
+from nextstate.grounding.index import TurnIndex
 from nextstate.grounding.library import Library, LoggedRows, write_episode
 from nextstate.grounding.ranking import Ranker, Trial, closeness, features
 from nextstate.grounding.state.find_tables import Example
@@ -42,7 +42,7 @@ _FEWEST_TASKS = 3
 _JSON_TYPES = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
 
 
-class Manifest(BaseModel):
+class IndexManifest(BaseModel):
     version: int = VERSION
     sources: str = ""
     """The fingerprint of the files that it was built from, if it was."""
@@ -102,7 +102,7 @@ def build_index(trajectories: Iterable[Trajectory], folder: Path, sources: str =
     manifest, sample = _keep_episodes(trajectories, folder / EPISODES)
     manifest.sources = sources
     manifest.rules = learn_rules([_examples(trajectory) for trajectory in sample])
-    index, toolbox = Index(folder, create=True), Toolbox(manifest.declared_tools, manifest.inferred_tools)
+    index, toolbox = TurnIndex(folder, create=True), Toolbox(manifest.declared_tools, manifest.inferred_tools)
     with index.writing(), progress("Indexing the logs", manifest.turns) as advance:
         for trajectory in read_trajectories(folder / EPISODES):
             write_episode(
@@ -118,7 +118,7 @@ def _fit_ranker(library: Library, sample: list[Trajectory], toolbox: Toolbox) ->
     """Where the logs have too few tasks to hold one out, episodes are held out of an index of the sample instead."""
     tasks = [task_key(task_hash(trajectory)) for trajectory in sample]
     if len(set(tasks)) < min(_FEWEST_TASKS, len(sample)):
-        tasks, index = list(range(len(sample))), Index(None, create=True)
+        tasks, index = list(range(len(sample))), TurnIndex(None, create=True)
         with index.writing():
             for task, trajectory in enumerate(sample):
                 write_episode(index, library.rules, trajectory, task, toolbox.to_check(trajectory))
@@ -126,7 +126,7 @@ def _fit_ranker(library: Library, sample: list[Trajectory], toolbox: Toolbox) ->
     return Ranker.fit(list(_trials(library, sample, tasks, toolbox)))
 
 
-def _keep_episodes(trajectories: Iterable[Trajectory], path: Path) -> tuple[Manifest, list[Trajectory]]:
+def _keep_episodes(trajectories: Iterable[Trajectory], path: Path) -> tuple[IndexManifest, list[Trajectory]]:
     """Write the episodes to `path`. Return what they hold, and a sample of them to learn from."""
     digest, toolbox, sample = sha256(), Toolbox(), _Sample()
     episodes = turns = 0
@@ -140,7 +140,7 @@ def _keep_episodes(trajectories: Iterable[Trajectory], path: Path) -> tuple[Mani
             advance(len(trajectory.turns))
     kept = sample.episodes()
     toolbox.infer()
-    manifest = Manifest(
+    manifest = IndexManifest(
         fingerprint=digest.hexdigest()[:16],
         episodes=episodes,
         turns=turns,
@@ -207,7 +207,7 @@ def _trials(library: Library, sample: Sequence[Trajectory], tasks: list[int], to
     with progress("Fitting the confidence", len(chosen)) as advance:
         for episode, trajectory in enumerate(sample):
             task, tools = tasks[episode], toolbox.to_check(trajectory)
-            history = History(library.rules, trajectory.initial_state, LoggedRows(library, task))
+            history = EpisodeState(library.rules, trajectory.initial_state, LoggedRows(library, task))
             for number, turn in enumerate(trajectory.turns):
                 if (episode, number) in chosen:
                     yield _trial(Question(library, history, turn, tools, {}, task), turn)

@@ -19,7 +19,7 @@ _NOT_A_FLAG = re.compile(r"(?<![\w-])[\w./*][\w./*-]*")
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class ParsedCall:
     key: str
     """Equal for two actions that differ only in spacing, escapes, the order of keys, or 1 for 1.0."""
     tool: str
@@ -38,7 +38,7 @@ class Call:
 
 
 @lru_cache(maxsize=8192)
-def read_call(action: str) -> Call:
+def read_call(action: str) -> ParsedCall:
     action = action.encode(errors="replace").decode()
     value = parse_json(canonical(action))
     if isinstance(value, dict) and isinstance(value.get("name"), str) and isinstance(value.get("arguments"), dict):
@@ -47,10 +47,10 @@ def read_call(action: str) -> Call:
     key = typed if typed is not None else action if value is None else _key(value)
     text = key.strip()
     names = frozenset(_NAME.findall(text[:_LONGEST_TEXT].partition(" ")[2])[:_MOST_NAMES])
-    return Call(key, kind_of(action), False, {}, {(): text}, text[:_LONGEST_TEXT], _command_shape(text), names)
+    return ParsedCall(key, kind_of(action), False, {}, {(): text}, text[:_LONGEST_TEXT], _command_shape(text), names)
 
 
-def _tool_call(tool: str, arguments: dict[str, Any]) -> Call:
+def _tool_call(tool: str, arguments: dict[str, Any]) -> ParsedCall:
     found = sorted(leaves(arguments), key=lambda leaf: str(leaf[0]))
     values = {place: as_text(value) for place, value in found}
     shapes = [(place, type(_plain_numbers(value)).__name__, values[place].count("/")) for place, value in found]
@@ -60,7 +60,7 @@ def _tool_call(tool: str, arguments: dict[str, Any]) -> Call:
         shape = _command_shape(command)
         names += _NAME.findall(command[:_LONGEST_TEXT].partition(" ")[2])[:_MOST_NAMES]
     text = " ".join([tool, *(value[:_LONGEST_TEXT] for value in values.values())])[:_LONGEST_TEXT]
-    return Call(_key([tool, arguments]), tool, True, arguments, values, text, shape, frozenset(names))
+    return ParsedCall(_key([tool, arguments]), tool, True, arguments, values, text, shape, frozenset(names))
 
 
 def _command_shape(command: str) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 from nextstate.data.trajectory import Turn
 from nextstate.grounding.adapting import Values, adapt, adapt_json, diff_swaps
 from nextstate.grounding.calls import as_text, leaves, read_call
-from nextstate.grounding.history import History
+from nextstate.grounding.history import EpisodeState
 from nextstate.grounding.index import LoggedTurn
 from nextstate.grounding.library import Library
 from nextstate.grounding.state.changes import changed_row, items_of
@@ -68,7 +68,7 @@ class Question:
     def __init__(
         self,
         library: Library,
-        history: History,
+        history: EpisodeState,
         turn: Turn,
         tools: Mapping[str, dict[str, Any]],
         errors: Mapping[str, str],

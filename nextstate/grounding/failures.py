@@ -13,7 +13,7 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 
 from nextstate.errors import UserError
-from nextstate.grounding.calls import Call, as_text
+from nextstate.grounding.calls import ParsedCall, as_text
 from nextstate.progress import notice
 
 DEFAULT_ERRORS = {
@@ -39,7 +39,7 @@ class Fault:
     """The schema's keyword that was broken, with the types involved."""
 
 
-def schema_fault(call: Call, tools: Mapping[str, dict[str, Any]]) -> Fault | None:
+def schema_fault(call: ParsedCall, tools: Mapping[str, dict[str, Any]]) -> Fault | None:
     """How a call breaks the schemas of `tools`, if there are any and it does."""
     if not call.is_tool_call or not tools:
         return None
@@ -96,7 +96,7 @@ def check_errors(errors: Mapping[str, str]) -> None:
             raise UserError(f"errors: {name!r} must be KIND or TOOL.KIND, with a text. The kinds: {kinds}")
 
 
-def error_text(fault: Fault, call: Call, errors: Mapping[str, str]) -> str | None:
+def error_text(fault: Fault, call: ParsedCall, errors: Mapping[str, str]) -> str | None:
     """The text in `errors` for this fault, filled in. Braces that name nothing stay, so it may be JSON."""
     text = errors.get(f"{fault.tool}.{fault.kind}", errors.get(fault.kind))
     if text is None:

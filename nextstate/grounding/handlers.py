@@ -10,7 +10,7 @@ from typing import Any
 
 from nextstate.data.trajectory import Turn
 from nextstate.errors import UserError
-from nextstate.grounding.calls import Call
+from nextstate.grounding.calls import ParsedCall
 from nextstate.grounding.failures import Fault, check_errors
 
 Handler = Callable[..., Any]
@@ -40,7 +40,7 @@ def check_handlers(handlers: Mapping[str, Handler]) -> None:
             raise UserError(f"the handler of {tool} must be a function, and not an async one")
 
 
-def run_handler(handler: Handler, call: Call, action: str, history: Sequence[Turn]) -> str | Fault | None:
+def run_handler(handler: Handler, call: ParsedCall, action: str, history: Sequence[Turn]) -> str | Fault | None:
     """The handler's answer, or a fault if the call's arguments do not fit it, or None if it declines."""
     signature = inspect.signature(handler)
     arguments: dict[str, Any] = deepcopy(call.arguments) if call.is_tool_call else {"action": action}

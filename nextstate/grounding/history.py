@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from nextstate.data.outcomes import is_failure
 from nextstate.data.trajectory import Turn
-from nextstate.grounding.calls import Call, as_text, leaves, read_call
+from nextstate.grounding.calls import ParsedCall, as_text, leaves, read_call
 from nextstate.grounding.state.changes import items_of
 from nextstate.grounding.state.rules import Key, Row, Rules
 from nextstate.grounding.state.store import Shown, StartRows, Store
@@ -47,7 +47,7 @@ def tool_key(tool: str) -> int:
 
 @dataclass(frozen=True)
 class Past:
-    call: Call
+    call: ParsedCall
     observation: str
     failed: bool
     screen: str
@@ -63,7 +63,7 @@ class Missing(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Situation:
+class ActionInContext:
     """An action in the light of the history."""
 
     keys: dict[str, int]
@@ -74,7 +74,7 @@ class Situation:
     """The rows that the arguments name."""
 
 
-class History:
+class EpisodeState:
     def __init__(self, rules: Rules, initial_state: str, start: StartRows | None = None) -> None:
         self.initial_state = initial_state
         self.store = Store(rules, start)
@@ -100,7 +100,7 @@ class History:
         self._chain = key(self._chain, call.key, turn.observation)
         return news
 
-    def _shown(self, call: Call, turn: Turn) -> Shown:
+    def _shown(self, call: ParsedCall, turn: Turn) -> Shown:
         rules = self.store.rules
         views = rules.views_of.get(call.tool, ()) if call.is_tool_call else ()
         return [(view, shown_rows(view, rules.tables[view.table], call.arguments, turn.observation)) for view in views]
@@ -117,13 +117,13 @@ class History:
         self._read = len(self.turns)
         return self._vocabulary
 
-    def situation(self, call: Call, state: str, instruction: str) -> Situation:
+    def situation(self, call: ParsedCall, state: str, instruction: str) -> ActionInContext:
         related = sorted({n for name in call.names for n in self._by_name.get(name, [])[-RELATED:]}, reverse=True)
         del related[RELATED:]
         replay = key("replay", self._chain, state, instruction, call.key)
         if instruction:
             # A turn that was told to misbehave says nothing about the others.
-            return Situation({"replay": replay, "instruction": key(instruction, call.tool)}, related, [])
+            return ActionInContext({"replay": replay, "instruction": key(instruction, call.tool)}, related, [])
         rows, exists = self._named_rows(call)
         places = [_place_in(rows, value) for value in call.values.values()] if rows else []
         like = (call.tool, call.shape, exists, [bool(place) for place in places])
@@ -146,9 +146,9 @@ class History:
             keys["same_story"] = key("story", like, [self._outline(n) for n in related])
         if call.is_tool_call and any(self.turns[n].call.tool != call.tool for n in self.latest()):
             keys["same_lead_up"] = key("lead-up", like, [self._outline(n) for n in self.latest()])
-        return Situation(keys, related, rows)
+        return ActionInContext(keys, related, rows)
 
-    def missing_row(self, call: Call) -> Missing | None:
+    def missing_row(self, call: ParsedCall) -> Missing | None:
         """The row that a call would show, change or delete, if neither the episode nor its start rows hold it."""
         rules, writes = self.store.rules, self.store.rules.writes_of.get(call.tool, [])
         if not call.is_tool_call or any(write.mode in ("create", "put") for write in writes):
@@ -171,7 +171,7 @@ class History:
     def _outline(self, number: int) -> tuple[str, bool]:
         return self.turns[number].call.tool, self.turns[number].failed
 
-    def _named_rows(self, call: Call) -> tuple[list[Row], list[bool]]:
+    def _named_rows(self, call: ParsedCall) -> tuple[list[Row], list[bool]]:
         """The episode's rows that the call names. For each value: is it a row, was it one, and is its folder one?"""
         rows, exists = [], []
         tables = [

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import tantivy
 
-from nextstate.grounding.calls import Call, read_call
+from nextstate.grounding.calls import ParsedCall, read_call
 from nextstate.grounding.history import Missing, words
 from nextstate.grounding.state.rules import Key, Row
 
@@ -50,12 +50,12 @@ class LoggedTurn:
     failed: bool
     related: list[int]
     rows: list[Row]
-    """These two are those of the turn's `Situation`."""
+    """These two are those of the turn's `ActionInContext`."""
     missing: Missing | None
     """For a call that failed: the row that it named, if its episode did not hold one."""
 
     @property
-    def call(self) -> Call:
+    def call(self) -> ParsedCall:
         return read_call(self.action)
 
 
@@ -70,7 +70,7 @@ class Sighting:
     turn: int
 
 
-class Index:
+class TurnIndex:
     def __init__(self, folder: Path | None, create: bool, first_id: int = 0) -> None:
         """Without a folder, it is kept in memory. A stored index is opened read-only."""
         builder = tantivy.SchemaBuilder()
@@ -171,7 +171,7 @@ class Index:
         query = "SELECT turn FROM keys WHERE key = ? AND task IS NOT ? LIMIT ?"
         return [id for (id,) in self._select(query, key, excluded, count)]
 
-    def search(self, call: Call, count: int, excluded: int | None, field: str) -> Sequence[int]:
+    def search(self, call: ParsedCall, count: int, excluded: int | None, field: str) -> Sequence[int]:
         """The turns whose `action`, or whose `answer`, has most of this action's words, by BM25."""
         searcher, clauses, postings = self._words.searcher(), list[tuple[tantivy.Occur, tantivy.Query]](), 0
         for frequency, term in sorted((searcher.doc_freq(field, term), term) for term in _terms(call)):
@@ -210,6 +210,6 @@ class Index:
         self._sql.close()
 
 
-def _terms(call: Call) -> set[str]:
+def _terms(call: ParsedCall) -> set[str]:
     tokens = _TOKEN.findall(call.text.lower())[:_MOST_TOKENS]
     return {*tokens, *(f"{a}·{b}" for a, b in pairwise(["", *tokens, ""]))}

@@ -7,10 +7,10 @@ from typing import Any
 from rapidfuzz.distance import Indel
 
 from nextstate.data.trajectory import Trajectory
-from nextstate.grounding.calls import Call, read_call
+from nextstate.grounding.calls import ParsedCall, read_call
 from nextstate.grounding.failures import Fault, schema_fault
-from nextstate.grounding.history import History, Missing, key, words
-from nextstate.grounding.index import Index, LoggedTurn, Sighting
+from nextstate.grounding.history import EpisodeState, Missing, key, words
+from nextstate.grounding.index import LoggedTurn, Sighting, TurnIndex
 from nextstate.grounding.state.rules import Key, Row, Rules
 
 _ALWAYS_CHECKED = 20_000
@@ -21,16 +21,16 @@ _COMPARED = 400
 class Library:
     """The stored turns, and those added since, as one."""
 
-    def __init__(self, rules: Rules, stored: Index, stored_turns: int) -> None:
+    def __init__(self, rules: Rules, stored: TurnIndex, stored_turns: int) -> None:
         self.rules, self._stored, self._stored_turns = rules, stored, stored_turns
-        self._added: Index | None = None
+        self._added: TurnIndex | None = None
 
     @property
-    def _indexes(self) -> list[Index]:
+    def _indexes(self) -> list[TurnIndex]:
         return [self._added, self._stored] if self._added else [self._stored]
 
     def add(self, trajectory: Trajectory, task: int, first: int, tools: dict[str, dict[str, Any]]) -> None:
-        added = self._added or Index(None, create=True, first_id=self._stored_turns)
+        added = self._added or TurnIndex(None, create=True, first_id=self._stored_turns)
         with added.writing():
             write_episode(added, self.rules, trajectory, task, tools, first)
         self._added = added
@@ -48,7 +48,7 @@ class Library:
     def find(self, key: int, count: int, excluded: int | None) -> list[LoggedTurn]:
         return [index.turn(id) for index in self._indexes for id in index.find(key, count, excluded)][:count]
 
-    def search(self, call: Call, count: int, excluded: int | None, field: str = "action") -> list[LoggedTurn]:
+    def search(self, call: ParsedCall, count: int, excluded: int | None, field: str = "action") -> list[LoggedTurn]:
         return [index.turn(id) for index in self._indexes for id in index.search(call, count, excluded, field)]
 
     def sightings(self, table: int, key: Key, excluded: int | None) -> list[Sighting]:
@@ -95,10 +95,10 @@ class LoggedRows:
 
 
 def write_episode(
-    index: Index, rules: Rules, trajectory: Trajectory, task: int, tools: dict[str, dict[str, Any]], first: int = 0
+    index: TurnIndex, rules: Rules, trajectory: Trajectory, task: int, tools: dict[str, dict[str, Any]], first: int = 0
 ) -> None:
     """Turns before `first` are stored only as the history of the others."""
-    history = History(rules, trajectory.initial_state)
+    history = EpisodeState(rules, trajectory.initial_state)
     for number, turn in enumerate(trajectory.turns):
         call = read_call(turn.action)
         situation, missing = history.situation(call, turn.state, turn.instruction), history.missing_row(call)
@@ -127,7 +127,7 @@ def not_found(tool: str, missing: Missing) -> Fault:
     return Fault("not_found", tool, missing.argument, missing.value, f"{missing.argument} {missing.value} not found")
 
 
-def nearness(ours: Call, theirs: Call) -> float:
+def nearness(ours: ParsedCall, theirs: ParsedCall) -> float:
     """From 0 to 1: the mean of the share of characters that line up and the share of words in common."""
     if ours.key == theirs.key:
         return 1.0

@@ -17,10 +17,10 @@ from nextstate.data.pools import task_hash
 from nextstate.data.prompting import Start
 from nextstate.data.trajectory import Trajectory, read_trajectories
 from nextstate.errors import UserError
-from nextstate.grounding.building import EPISODES, MANIFEST, VERSION, Manifest, Toolbox, build_index, task_key
+from nextstate.grounding.building import EPISODES, MANIFEST, VERSION, IndexManifest, Toolbox, build_index, task_key
 from nextstate.grounding.calls import read_call
-from nextstate.grounding.history import History, words
-from nextstate.grounding.index import Index
+from nextstate.grounding.history import EpisodeState, words
+from nextstate.grounding.index import TurnIndex
 from nextstate.grounding.library import Library, nearness, overlap
 from nextstate.hashing import hex_digest
 from nextstate.machine import cache_folder
@@ -43,8 +43,8 @@ class Neighbour:
 class Logs:
     def __init__(self, folder: Path) -> None:
         """Use `open`, `build` or `load`."""
-        self.manifest = Manifest.model_validate_json((folder / MANIFEST).read_bytes())
-        self.library = Library(self.manifest.rules, Index(folder, create=False), self.manifest.turns)
+        self.manifest = IndexManifest.model_validate_json((folder / MANIFEST).read_bytes())
+        self.library = Library(self.manifest.rules, TurnIndex(folder, create=False), self.manifest.turns)
         self.fingerprint, self._folder = self.manifest.fingerprint, folder
         self.episodes, self.turns = self.manifest.episodes, self.manifest.turns
         self.starts: dict[str, Start] = dict(self.manifest.starts)
@@ -147,7 +147,7 @@ class Logs:
         now, excluded = trajectory.turns[turn], None if exclude_task is None else task_key(exclude_task)
         screen = now.state or (trajectory.turns[turn - 1].observation if turn else trajectory.initial_state)
         call, library = read_call(now.action), self.library
-        keys = History(library.rules, screen).situation(call, "", "").keys
+        keys = EpisodeState(library.rules, screen).situation(call, "", "").keys
         found = [
             t for rule in ("same_screen", "same_action", "same_tool") for t in library.find(keys[rule], count, excluded)
         ]

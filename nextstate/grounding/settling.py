@@ -3,7 +3,7 @@
 from nextstate.grounding.adapting import adapt
 from nextstate.grounding.candidates import Question
 from nextstate.grounding.failures import DEFAULT_ERRORS, Fault, error_text, schema_fault
-from nextstate.grounding.history import History, words
+from nextstate.grounding.history import EpisodeState, words
 from nextstate.grounding.index import LoggedTurn
 from nextstate.grounding.library import fault_keys, not_found
 
@@ -67,7 +67,7 @@ def _missing_row(question: Question) -> bool:
     return missing.deleted or all(candidate.rule != "default_error" for candidate in question.found.values())
 
 
-def _is_mentioned(history: History, value: str) -> bool:
+def _is_mentioned(history: EpisodeState, value: str) -> bool:
     if not words(value) <= history.vocabulary:
         return False
     said = (past for past in history.turns if not past.failed)

@@ -1,7 +1,7 @@
 """The rules that suggest answers for the ranker to choose from, and what no answer may do."""
 
 from nextstate.grounding.adapting import adapt
-from nextstate.grounding.calls import Call
+from nextstate.grounding.calls import ParsedCall
 from nextstate.grounding.candidates import Candidate, Question
 from nextstate.grounding.history import failed, words
 from nextstate.grounding.index import LoggedTurn
@@ -108,7 +108,7 @@ def _analogies(question: Question) -> None:
     question.vote("same_tool", question.alike("same_tool"))
 
 
-def _is_comparable(ours: Call, theirs: Call) -> bool:
+def _is_comparable(ours: ParsedCall, theirs: ParsedCall) -> bool:
     """Commands may stand in for each other, but tools may not."""
     return theirs.tool == ours.tool or not ours.is_tool_call
 
@@ -178,7 +178,7 @@ def _has_foreign_value(question: Question, candidate: Candidate) -> bool:
     if not calls and candidate.earlier is not None:
         calls = [question.history.turns[candidate.earlier].call]
 
-    def repeats(theirs: Call) -> bool:
+    def repeats(theirs: ParsedCall) -> bool:
         foreign = (value for place, value in theirs.values.items() if place in ours and value not in question.call.text)
         return any(len(value) > 3 and value in candidate.observation for value in foreign)
 

@@ -4,7 +4,7 @@ from itertools import islice
 import pytest
 
 from nextstate.data.importers import sources
-from nextstate.data.outcomes import Outcome, is_failure, outcome_of
+from nextstate.data.outcomes import ReportedStatus, is_failure, outcome_of
 
 
 def printed(text, flag=False):
@@ -82,9 +82,9 @@ def test_successes(observation):
 
 
 def test_a_flag_is_reported_apart_from_the_wording():
-    assert outcome_of(result("Error: full", True)) == Outcome(failed=True, flagged=True)
-    assert outcome_of(result("Error: full")) == Outcome(failed=True, flagged=False)
-    assert outcome_of("Error: full") == Outcome(failed=True, flagged=None)
+    assert outcome_of(result("Error: full", True)) == ReportedStatus(failed=True, flagged=True)
+    assert outcome_of(result("Error: full")) == ReportedStatus(failed=True, flagged=False)
+    assert outcome_of("Error: full") == ReportedStatus(failed=True, flagged=None)
 
 
 def turns(source, count=None):

@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-from nextstate.grounding.calls import Call, as_text, is_identifier, leaves
-from nextstate.grounding.state.rules import Layout, Row, Rules, Table, View
+from nextstate.grounding.calls import ParsedCall, as_text, is_identifier, leaves
+from nextstate.grounding.state.rules import JsonStyle, RecordTable, Row, Rules, View
 from nextstate.grounding.state.views import dump, parse_reply, part_at, shown_rows
 
 MOST = 0.8
@@ -26,7 +26,7 @@ _DEEPEST = 2
 class Example:
     """A logged tool call."""
 
-    call: Call
+    call: ParsedCall
     observation: str
     failed: bool
 
@@ -36,7 +36,7 @@ class _Part:
     """A place in one tool's JSON replies that holds objects."""
 
     view: View
-    replies: list[tuple[Call, list[Row]]]
+    replies: list[tuple[ParsedCall, list[Row]]]
     fields: list[str]
 
     @property
@@ -68,7 +68,9 @@ def find_tables(episodes: Sequence[Sequence[Example]]) -> Rules:
     return rules
 
 
-def _parts(tool: str, replies: list[tuple[Call, Any]], at: list[str], passed_to: dict[str, set[str]]) -> list[_Part]:
+def _parts(
+    tool: str, replies: list[tuple[ParsedCall, Any]], at: list[str], passed_to: dict[str, set[str]]
+) -> list[_Part]:
     """An object is a row if it has an id and values of its own. Otherwise it is an envelope, and is opened."""
     lists = [(call, reply) for call, reply in replies if isinstance(reply, list)]
     if lists and len(lists) >= MOST * len(replies):
@@ -93,7 +95,7 @@ def _parts(tool: str, replies: list[tuple[Call, Any]], at: list[str], passed_to:
     return here if _has_own_values(here[0]) and (has_id or looked_up) else inner
 
 
-def _part(view: View, replies: list[tuple[Call, list[Row]]]) -> list[_Part]:
+def _part(view: View, replies: list[tuple[ParsedCall, list[Row]]]) -> list[_Part]:
     fields = _usual_fields([row for _, rows in replies for row in rows])
     usual = [(call, rows) for call, rows in replies if all(row.keys() & fields for row in rows)]
     return [_Part(view, usual, fields)] if fields else []
@@ -116,7 +118,7 @@ def _has_own_values(part: _Part) -> bool:
     return any(len(values) >= min(2, calls) for values in own.values())
 
 
-def sole_identifier(calls: Sequence[Call]) -> str | None:
+def sole_identifier(calls: Sequence[ParsedCall]) -> str | None:
     """The one argument that all these calls pass, if it is an id."""
     always = [name for name in calls[0].arguments if all(name in call.arguments for call in calls)]
     named = len(always) == 1 and sum(is_identifier(call.arguments[always[0]]) for call in calls) >= MOST * len(calls)
@@ -192,7 +194,7 @@ def _add_json_table(rules: Rules, group: list[_Part], passed_to: dict[str, set[s
         rules.views += [view for view, _ in views]
         rows = [row for view, part in views if not view.fields for row in part.rows]
         distinct = {str([row.get(field, row) for field in key]): row for row in reversed(rows)}
-        rules.tables.append(Table(key=key, placeholder=placeholder(list(distinct.values())) or {}))
+        rules.tables.append(RecordTable(key=key, placeholder=placeholder(list(distinct.values())) or {}))
 
 
 def _key(group: list[_Part], passed_to: dict[str, set[str]]) -> list[str]:
@@ -230,15 +232,15 @@ def placeholder(values: Sequence[Any]) -> Any:
     return re.sub(r"\d", "0", re.sub(r"[^\W\d_]", "x", value[:80])) if isinstance(value, str) else 0
 
 
-def _layout(examples: list[Example], views: list[View]) -> Layout:
+def _layout(examples: list[Example], views: list[View]) -> JsonStyle:
     replies = [(each.observation, parse_reply(each.observation)) for each in examples]
     kinds = [(view.at, list if view.form == "list" else dict) for view in views]
     replies = [(text, reply) for text, reply in replies if all(isinstance(part_at(reply, at), t) for at, t in kinds)]
     styles = [
-        Layout(sample=None, indent=indent, compact=compact, ascii=ascii)
+        JsonStyle(sample=None, indent=indent, compact=compact, ascii=ascii)
         for ascii, (indent, compact) in product((False, True), ((None, False), (None, True), (2, False), (4, False)))
     ]
-    styles.append(Layout(sample=None, python=True))
+    styles.append(JsonStyle(sample=None, python=True))
     layout = max(styles, key=lambda style: sum(dump(reply, style) == text for text, reply in replies[:50]))
     if all(view.at for view in views):
         envelopes = [deepcopy(reply) for _, reply in replies]
@@ -271,7 +273,7 @@ def _add_text_tables(rules: Rules, plain: dict[str, list[Example]], episodes: Se
             views[lookups[tool]].append(View(tool=tool, table=0, form="text", named_by=lookups[tool]))
     for argument, found in views.items():
         rules.views += [view.model_copy(update={"table": len(rules.tables)}) for view in found]
-        rules.tables.append(Table(key=[f"@{argument}"]))
+        rules.tables.append(RecordTable(key=[f"@{argument}"]))
 
 
 def _looked_up(examples: list[Example]) -> str | None:
@@ -287,7 +289,7 @@ def _listings(
 ) -> Iterator[tuple[View, set[str], float]]:
     """The ways to read a tool's lines as keys that other calls have passed, each with those keys and their share."""
     folders = {name for each in examples for name, value in each.call.arguments.items() if is_identifier(value)}
-    wanted, table = set(examples[:100]), Table(key=["@key"])
+    wanted, table = set(examples[:100]), RecordTable(key=["@key"])
     cases = []
     for episode in episodes:
         passed: set[str] = set()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nextstate.grounding.state.find_tables import MOST
-from nextstate.grounding.state.rules import Condition, Key, Row, Table, View
+from nextstate.grounding.state.rules import Condition, Key, RecordTable, Row, View
 from nextstate.grounding.state.store import Shown, Store
 from nextstate.grounding.state.views import cut_text, passes
 
@@ -31,7 +31,7 @@ Case = tuple[Step, list[Row], Store]
 class UntouchedRows:
     """The rows that episodes saw before any call had named them, and so started with."""
 
-    def __init__(self, table: Table, episodes: list[list[Step]]) -> None:
+    def __init__(self, table: RecordTable, episodes: list[list[Step]]) -> None:
         writers = _writers(table, episodes)
         self._rows: dict[Key, Row] = {}
         for steps in episodes:
@@ -53,7 +53,7 @@ class UntouchedRows:
         return []
 
 
-def _writers(table: Table, episodes: list[list[Step]]) -> set[str]:
+def _writers(table: RecordTable, episodes: list[list[Step]]) -> set[str]:
     """The tools that mostly show a row other than it was last shown, though no call has named it in between."""
     differs: dict[str, list[bool]] = defaultdict(list)
     for steps in episodes:
@@ -66,7 +66,7 @@ def _writers(table: Table, episodes: list[list[Step]]) -> set[str]:
     return {tool for tool, found in differs.items() if 2 * sum(found) > len(found)}
 
 
-def fit_view(view: View, table: Table, cases: list[Case]) -> None:
+def fit_view(view: View, table: RecordTable, cases: list[Case]) -> None:
     """Set a listing's conditions and order, the usual label of a new row's line, and a text's cuts."""
     if view.form in ("list", "lines"):
         view.conditions = _conditions(view, table, cases)
@@ -81,7 +81,7 @@ def fit_view(view: View, table: Table, cases: list[Case]) -> None:
         view.cuts = _cuts(view, cases)
 
 
-def _conditions(view: View, table: Table, cases: list[Case]) -> list[Condition]:
+def _conditions(view: View, table: RecordTable, cases: list[Case]) -> list[Condition]:
     """Add conditions one by one, while they rule out more rows that were not shown than rows that were."""
     trials = []
     for step, rows, store in cases:

@@ -13,7 +13,7 @@ from nextstate.grounding.calls import as_text, leaves
 from nextstate.grounding.state.changes import Pair, best_change, items_of, masked
 from nextstate.grounding.state.find_tables import Example, find_tables
 from nextstate.grounding.state.fit_views import Case, Step, UntouchedRows, fit_view
-from nextstate.grounding.state.rules import Change, Row, Rules, View, Write
+from nextstate.grounding.state.rules import Change, Row, Rules, View, WriteRule
 from nextstate.grounding.state.store import Store
 from nextstate.grounding.state.views import lacks_row, shown_rows
 
@@ -52,8 +52,8 @@ class _TableLearner:
             if any(example.call.tool in tools for example in episode)
         ]
         self.start = UntouchedRows(self.table, self.episodes)
-        self.writes: list[Write] = []
-        self._counted: dict[tuple[int, ...], tuple[float, list[Write]]] = {}
+        self.writes: list[WriteRule] = []
+        self._counted: dict[tuple[int, ...], tuple[float, list[WriteRule]]] = {}
         """Errors by the ids of an episode and of writes. The writes are held, so that their ids stay theirs."""
 
     def _step(self, example: Example) -> Step:
@@ -68,7 +68,7 @@ class _TableLearner:
         values, failed = frozenset(call.values.values()), example.failed or lacks_row(shown)
         return Step(call.tool, call.arguments, values, example.observation, failed, shown, listed)
 
-    def learn(self) -> list[Write]:
+    def learn(self) -> list[WriteRule]:
         tried: set[str] = set()
         for round in range(_ROUNDS):
             before = list(self.writes)
@@ -96,7 +96,7 @@ class _TableLearner:
         calling = [steps for steps in self.episodes if any(step.tool == tool and not step.failed for step in steps)]
         return calling[:_MOST_EPISODES]
 
-    def _try(self, write: Write) -> None:
+    def _try(self, write: WriteRule) -> None:
         """A tool writes a table in one way, except that it may delete by several fields."""
         kept = [old for old in self.writes if old.tool != write.tool or old.mode == write.mode == "delete"]
         if write not in self.writes:
@@ -106,7 +106,7 @@ class _TableLearner:
             if self._errors([*kept, write], episodes) < self._errors(self.writes, episodes) - needed:
                 self.writes = [*kept, write]
 
-    def _replay(self, writes: list[Write], steps: list[Step]) -> Iterator[tuple[Step, Store]]:
+    def _replay(self, writes: list[WriteRule], steps: list[Step]) -> Iterator[tuple[Step, Store]]:
         """Yield each step that shows the table, with the rows as the rules expect them just then."""
         store = Store(self.rules, self.start)
         for step in steps:
@@ -116,7 +116,7 @@ class _TableLearner:
                 yield step, store
                 store.observe(step.shown)
 
-    def _errors(self, writes: list[Write], episodes: list[list[Step]]) -> float:
+    def _errors(self, writes: list[WriteRule], episodes: list[list[Step]]) -> float:
         """An episode is replayed once for each set of writes that concerns it."""
         total = 0.0
         for steps in episodes:
@@ -143,9 +143,9 @@ class _TableLearner:
             errors += sum(self.table.key_of(row) not in keys for row in store.select(view, step.arguments, step.listed))
         return errors
 
-    def _suggestions(self, deletions: bool) -> Iterator[Write]:
+    def _suggestions(self, deletions: bool) -> Iterator[WriteRule]:
         pairs: dict[tuple[str, str | None, tuple[str, ...]], list[Pair]] = defaultdict(list)
-        others: dict[str, Write] = {}
+        others: dict[str, WriteRule] = {}
         for steps in self.episodes:
             store = Store(self.rules, self.start)
             for position, step in enumerate(steps):
@@ -190,7 +190,7 @@ class _TableLearner:
                     break
         return [Pair(item, store.row(self.number, key), after)] if after else []
 
-    def _moves_and_deletions(self, store: Store, tool: str, each: str | None, item: Row) -> Iterator[Write]:
+    def _moves_and_deletions(self, store: Store, tool: str, each: str | None, item: Row) -> Iterator[WriteRule]:
         """Any call that names a row might delete it, or move it to the key in another argument."""
         if any(view.tool == tool and view.form != "object" for view in self.views):
             return
@@ -198,18 +198,20 @@ class _TableLearner:
         plain = {name: value for name, value in item.items() if type(value) in (str, int)}
         key = self.table.key
         if len(key) > 1 and store.row(self.number, self.table.key_of(item)):
-            yield Write(**base, mode="delete", where={field: field for field in key})
+            yield WriteRule(**base, mode="delete", where={field: field for field in key})
             return
         named = [store.row(self.number, (as_text(value),)) for value in plain.values()]
         for row in [*filter(None, named), *(row for _, row in store.all_rows(self.number))]:
             for field, name in ((f, n) for f, value in row.items() for n in plain if plain[n] == value):
                 if field in key or isinstance(plain[name], str):
-                    yield Write(**base, mode="delete", where={field: name})
+                    yield WriteRule(**base, mode="delete", where={field: name})
                 for other in plain.keys() - {name} if [field] == key else ():
                     move = Change(field=field, operation="copy", source=other)
-                    yield Write(**base, mode="update", where={field: name}, changes=[move])
+                    yield WriteRule(**base, mode="update", where={field: name}, changes=[move])
 
-    def _explanations(self, tool: str, each: str | None, where: dict[str, str], pairs: list[Pair]) -> Iterator[Write]:
+    def _explanations(
+        self, tool: str, each: str | None, where: dict[str, str], pairs: list[Pair]
+    ) -> Iterator[WriteRule]:
         """The writes that would turn the rows before into the rows after."""
         base: dict[str, Any] = {"tool": tool, "table": self.number, "each": each, "where": where}
         fields = [
@@ -218,7 +220,7 @@ class _TableLearner:
         if old := [pair for pair in pairs if pair.before is not None]:
             changes = [change for field in fields if (change := best_change(field, old))]
             if changes:
-                yield Write(**base, mode="update", changes=changes)
+                yield WriteRule(**base, mode="update", changes=changes)
         if new := [pair for pair in pairs if pair.before is None]:
             changes = [best_change(field, new) or masked(field, new) for field in fields]
             sources = [set(each.value[1::2] if each.operation == "format" else [each.source]) for each in changes]
@@ -229,8 +231,8 @@ class _TableLearner:
             supplies = copied and (2 * (copied + 1) >= len(fields) or not (old or looks_up))
             if supplies or not where or not (has_content or looks_up):
                 if where:
-                    yield Write(**base, mode="put", changes=changes)
-                yield Write(**base, mode="create", changes=changes)
+                    yield WriteRule(**base, mode="put", changes=changes)
+                yield WriteRule(**base, mode="create", changes=changes)
 
     def _fit_views(self) -> None:
         """Learn each listing's conditions and order, and each text's cuts."""

@@ -15,7 +15,7 @@ Row = dict[str, Any]
 Key = tuple[str, ...]
 
 
-class Table(BaseModel):
+class RecordTable(BaseModel):
     key: list[str]
     """The fields that identify a row."""
     placeholder: Row = {}
@@ -101,7 +101,7 @@ class Change(BaseModel):
     value: Any = None
 
 
-class Write(BaseModel):
+class WriteRule(BaseModel):
     """What a successful call does to a table. `create` leaves a row that exists as it is, and `put` overwrites it."""
 
     tool: str
@@ -114,7 +114,7 @@ class Write(BaseModel):
     changes: list[Change] = []
 
 
-class Layout(BaseModel):
+class JsonStyle(BaseModel):
     """How a tool writes JSON."""
 
     sample: Any
@@ -129,15 +129,15 @@ class Layout(BaseModel):
 
 
 class Rules(BaseModel):
-    tables: list[Table] = []
+    tables: list[RecordTable] = []
     views: list[View] = []
-    writes: list[Write] = []
-    layouts: dict[str, Layout] = {}
+    writes: list[WriteRule] = []
+    layouts: dict[str, JsonStyle] = {}
 
     @cached_property
     def views_of(self) -> dict[str, list[View]]:
         return {tool: [view for view in self.views if view.tool == tool] for tool in {v.tool for v in self.views}}
 
     @cached_property
-    def writes_of(self) -> dict[str, list[Write]]:
+    def writes_of(self) -> dict[str, list[WriteRule]]:
         return {tool: [write for write in self.writes if write.tool == tool] for tool in {w.tool for w in self.writes}}

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from nextstate.grounding.calls import as_text
 from nextstate.grounding.state.changes import changed_row, items_of
-from nextstate.grounding.state.rules import Key, Row, Rules, View, Write
+from nextstate.grounding.state.rules import Key, Row, Rules, View, WriteRule
 from nextstate.grounding.state.views import passes, render
 
 _DELETES = re.compile(r"(?:^|[_.-])(?:delete|remove|destroy|erase)(?![a-z])|Delete|Remove")
@@ -49,7 +49,7 @@ class Store:
         """A row as the latest call's reply would show it."""
         return self.row(table, key) or self.removed.get((table, key))
 
-    def writes_of(self, tool: str, arguments: dict[str, Any]) -> list[Write]:
+    def writes_of(self, tool: str, arguments: dict[str, Any]) -> list[WriteRule]:
         """The learned writes. Agents seldom read what they have deleted, so failing those, the tool's name counts."""
         if tool in self.rules.writes_of or len(arguments) != 1 or not _DELETES.search(tool):
             return self.rules.writes_of.get(tool, [])
@@ -61,7 +61,7 @@ class Store:
                 tuple(as_text(item.get(argument)) for argument in where.values()) for item in items_of(arguments, each)
             ]
             if any(self.row(number, key) for key in keys):
-                return [Write(tool=tool, table=number, mode="delete", each=each, where=where)]
+                return [WriteRule(tool=tool, table=number, mode="delete", each=each, where=where)]
         return []
 
     def all_rows(self, table: int) -> Iterator[tuple[Key, Row]]:
@@ -70,7 +70,7 @@ class Store:
             if (row := self.row(table, key)) is not None:
                 yield key, row
 
-    def write(self, writes: Iterable[Write], arguments: dict[str, Any], shown: Shown = ()) -> None:
+    def write(self, writes: Iterable[WriteRule], arguments: dict[str, Any], shown: Shown = ()) -> None:
         """Carry out a successful call. Its reply, if known, says which key the environment gave a new row."""
         self.new, self.removed = set(), {}
         for write in writes:
@@ -80,7 +80,7 @@ class Store:
                 elif all(argument in item for argument in write.where.values()):
                     self._write_item(write, {field: item[argument] for field, argument in write.where.items()}, item)
 
-    def _write_item(self, write: Write, wanted: Row, item: Row) -> None:
+    def _write_item(self, write: WriteRule, wanted: Row, item: Row) -> None:
         table = self.rules.tables[write.table]
         if list(wanted) == table.key:
             keys = [table.key_of(wanted)]
@@ -98,7 +98,7 @@ class Store:
                 elif row is not None:
                     self._update(write.table, key, changed_row(row, write.changes, item))
 
-    def _create(self, write: Write, key_fields: Row, item: Row) -> None:
+    def _create(self, write: WriteRule, key_fields: Row, item: Row) -> None:
         table = self.rules.tables[write.table]
         row = changed_row(key_fields, write.changes, item)
         self._insert(write.table, {field: row[field] for field in table.placeholder if field in row} | row)

@@ -9,7 +9,7 @@ from typing import Any
 
 from nextstate.data.actions import parse_json
 from nextstate.grounding.calls import as_text, leaves
-from nextstate.grounding.state.rules import Condition, Layout, Row, Table, View
+from nextstate.grounding.state.rules import Condition, JsonStyle, RecordTable, Row, View
 
 
 def parse_reply(observation: str) -> Any:
@@ -28,7 +28,7 @@ def part_at(reply: Any, at: Sequence[str]) -> Any:
     return reply
 
 
-def shown_rows(view: View, table: Table, arguments: dict[str, Any], observation: str) -> list[Row]:
+def shown_rows(view: View, table: RecordTable, arguments: dict[str, Any], observation: str) -> list[Row]:
     """The rows in a successful reply, each with its key."""
     key = table.key[0]
     if view.form == "lines":
@@ -83,7 +83,7 @@ def passes(
 
 
 def render(
-    parts: Sequence[tuple[View, Table, list[Row]]], layout: Layout | None, arguments: dict[str, Any]
+    parts: Sequence[tuple[View, RecordTable, list[Row]]], layout: JsonStyle | None, arguments: dict[str, Any]
 ) -> str | None:
     """The reply that shows each view's rows. None if a row that it needs is missing, or its text is unknown."""
     reply: Any = deepcopy(layout.sample) if layout else None
@@ -107,13 +107,13 @@ def render(
     return dump(reply, layout)
 
 
-def _visible(row: Row, view: View, table: Table) -> Row:
+def _visible(row: Row, view: View, table: RecordTable) -> Row:
     """A field that no reply has shown for this row yet comes from the placeholder."""
     fields = view.fields or [*(row if table.placeholder.keys() <= row.keys() else table.placeholder | row)]
     return {field: row.get(field, table.placeholder.get(field)) for field in fields if not field.startswith("@")}
 
 
-def _line(view: View, table: Table, row: Row) -> str:
+def _line(view: View, table: RecordTable, row: Row) -> str:
     key = as_text(row[table.key[0]])
     label = row.get(view.own_field, table.placeholder.get(view.own_field, ""))
     return f"{label}{key.rpartition('/')[2] if view.parent else key}"
@@ -127,7 +127,7 @@ def cut_text(text: str, cuts: dict[str, Any], arguments: dict[str, Any]) -> str:
     return text
 
 
-def dump(reply: Any, layout: Layout) -> str:
+def dump(reply: Any, layout: JsonStyle) -> str:
     if layout.python:
         return repr(reply)
     separators = (",", ":") if layout.compact else None
