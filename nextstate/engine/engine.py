@@ -5,7 +5,7 @@ import heapq
 import platform
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 import torch
@@ -35,6 +35,16 @@ class Engine(ABC):
         self.dtype = compute_dtype(parallel.precision, world.device)
         if world.device.type == "cpu":
             keep_freed_memory()
+
+    @contextmanager
+    def rounding(self) -> Iterator[None]:
+        """Apply `parallel.precision = "mixed"` inside the block. torch's setting holds for the whole process."""
+        before = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("medium" if self.parallel.precision == "mixed" else before)
+        try:
+            yield
+        finally:
+            torch.set_float32_matmul_precision(before)
 
     def units(self, trees: Sequence[Tree]) -> Sequence[Tree]:
         """The groups of samples that packing keeps together: trees, or single samples if prefixes are not shared."""

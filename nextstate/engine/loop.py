@@ -83,7 +83,7 @@ def train(
         return figures | {"validation_seconds": time.perf_counter() - started}
 
     prune()  # a killed run may have stored best weights after its last checkpoint
-    with ExitStack() as stack:
+    with engine.rounding(), ExitStack() as stack:
         signals = stack.enter_context(_stop_signals(signal.SIGINT, signal.SIGTERM, signal.SIGUSR1))
         if world.first:
             log = stack.enter_context(closing(MetricsLog(folder, progress.step, logging)))

@@ -73,8 +73,11 @@ class ParallelSettings(Settings):
 
     engine: Literal["torch", "deepspeed"] = "torch"
     """`torch` is FSDP2 with expert and context parallelism; `deepspeed` is ZeRO."""
-    precision: Literal["auto", "bf16", "fp32"] = "auto"
-    """The dtype of arithmetic; trained weights stay in fp32. `auto` is bf16 where the hardware has it."""
+    precision: Literal["auto", "bf16", "mixed", "fp32"] = "auto"
+    """The dtype of arithmetic; trained weights stay in fp32. `auto` is bf16 where the hardware has it.
+
+    `mixed` keeps every tensor in fp32, and lets dense matrix products round their inputs where that is faster.
+    """
     micro_batch_tokens: PositiveInt = 16_384
     """The most tokens in one forward pass of a context group. A larger trajectory or GSPO group runs alone."""
     recompute: bool = False

@@ -22,7 +22,7 @@ def doctor(monkeypatch, capsys):
 def test_every_kernel_is_listed_with_its_path(doctor):
     code, table, _ = doctor("--device", "cpu")
     passed = [line.split()[:2] for line in table.splitlines() if line.split()[-1:] == ["ok"]]
-    assert code == 0 and "torch padded flash" in table
+    assert code == 0 and ["attention", "fp32", "C"] in [line.split()[:3] for line in table.splitlines()]
     assert passed == [[kernel, dtype] for kernel in checks.CASES for dtype in ("fp32", "bf16")]
 
 

@@ -21,6 +21,7 @@ FASTEST = {
     "attention": "flash-attn",
     "experts": "grouped_mm and Triton",
     "cross_entropy": "Triton",
+    **dict.fromkeys(["linear", "norm", "swiglu", "router", "muon"], "torch"),
 }
 
 

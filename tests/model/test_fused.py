@@ -112,5 +112,6 @@ def test_without_a_compiler_sampling_is_the_same_and_says_so(compiler, monkeypat
     monkeypatch.setenv("CC", compiler)
     monkeypatch.setattr(paths, "notice", said.append)
     assert sample() == sample() == expected
-    assert [message.split()[0] for message in said] == ["decoding", "experts"]
+    operations = [message.split()[0] for message in said]
+    assert {"decoding", "experts", "delta_rule"} <= set(operations) and len(set(operations)) == len(operations)
     assert all("slower path" in message and compiler in message for message in said)
