@@ -79,6 +79,8 @@ class SftSettings(NextTokenSettings):
     """False trains the model to answer at once, in GSPO too."""
     learn_rule_reasoning: bool = True
     """False keeps rule-written reasoning out of the loss, so that a model that reasons already keeps its own way."""
+    learn_prompts: bool = False
+    """Also put actions and logged turns in the loss. That teaches a model from scratch to copy much sooner."""
     weights: DomainWeights = Field(default_factory=dict)
     """How often a trajectory of each domain is drawn, relative to the others. The default is 1, and 0 is never."""
     teacher: TeacherSettings = TeacherSettings()

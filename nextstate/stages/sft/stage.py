@@ -4,6 +4,7 @@ History keeps no reasoning, so each turn is a sample of its own. The forest make
 """
 
 import random
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -16,7 +17,7 @@ from nextstate.engine.engine import Engine
 from nextstate.engine.saving import checkpoints
 from nextstate.engine.stage import NextToken, Stage, Update
 from nextstate.engine.world import Ranks
-from nextstate.model.forest import Sample
+from nextstate.model.forest import Sample, common_prefix
 from nextstate.stages.order import draw_rates, places, take
 from nextstate.stages.retrieval import Retrieval
 from nextstate.stages.settings import SftSettings
@@ -58,6 +59,16 @@ def observation_samples(
     for sample, turn in zip(samples, trajectory.turns, strict=True):
         sample.supervised[: -len(renderer.completion(turn.observation, None))] = False
     return samples
+
+
+def supervise_prompts(samples: Sequence[Sample], trajectory: Trajectory, renderer: Renderer, reasoning: bool) -> None:
+    """Make targets of what each sample's prompt adds to the history before it: its action and its logged turns."""
+    history = renderer.history(trajectory)
+    trunk, ends = np.array(history.tokens), [0, *(end for _, end in history.answers)]
+    for sample in samples:
+        stop = sample.supervised.argmax() - len(renderer.cues[reasoning])
+        shared = common_prefix(sample.tokens[:stop], trunk)
+        sample.supervised[ends[bisect_right(ends, shared) - 1] : stop] = True
 
 
 def _targets(trajectory: Trajectory, thoughts: Iterable[tuple[int, str]], reasoning: bool) -> list[Target]:
@@ -108,6 +119,8 @@ class Sft(Stage):
             if self.retrieval:
                 trajectory, logged = self.retrieval.draw(trajectory, renderer, chance)
             trees.append(turn_samples(trajectory, renderer, settings.reasoning, settings.learn_rule_reasoning, logged))
+            if settings.learn_prompts:
+                supervise_prompts(trees[-1], trajectory, renderer, settings.reasoning)
         return trees
 
 
