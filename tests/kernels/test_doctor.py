@@ -50,7 +50,9 @@ def crash(x, weight, eps):
 )
 def test_a_broken_kernel_fails_and_the_rest_are_still_checked(broken, message, doctor, monkeypatch):
     monkeypatch.setattr(checks, "rms_norm", broken)
-    monkeypatch.setattr(checks, "CASES", {name: checks.CASES[name] for name in ("norm", "convolution_step")})
+    monkeypatch.setattr(
+        "nextstate.kernels.doctor.CASES", {name: checks.CASES[name] for name in ("norm", "convolution_step")}
+    )
     code, table, errors = doctor("--device", "cpu")
     assert code == 1 and table.count("FAILED") == 2
     assert "2 of 4 checks failed" in errors and "norm in bf16" in errors and message in errors

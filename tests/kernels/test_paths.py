@@ -120,8 +120,8 @@ def test_tensors_without_data_get_through(kernel, kind, dtype):
                     )
             result = case.entry(**arguments)
             output = result[0] if isinstance(result, tuple) else result
-            assert output.dtype == (FP32 if kernel == "cross_entropy" else dtype)
-            assert len(output) == len(next(iter(arguments.values())))
+            assert output.dtype == (FP32 if kernel in ("cross_entropy", "router") else dtype)
+            assert len(output) == next(iter(arguments.values())).shape[kernel == "router"]  # it sums over the tokens
             if inputs := [x for x in arguments.values() if isinstance(x, torch.Tensor) and x.requires_grad]:
                 assert [grad.shape for grad in torch.autograd.grad(output.sum(), inputs)] == [x.shape for x in inputs]
 

@@ -1,6 +1,7 @@
 """Programs written against a release keep working, and files that it wrote still open. Never loosen these tests."""
 
 import json
+import sys
 from pkgutil import resolve_name
 
 import pytest
@@ -37,6 +38,7 @@ def test_use(version, use, tmp_path, monkeypatch, need_program):
         need_program("bwrap", "tmux")
     unpack(RELEASES / version / "files.tar.xz", tmp_path)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])  # loading a reward adds its folder, which also holds a plug-in
     assert differences(EXPECTED[version][use], json.loads(json.dumps(USES[use]()))) == []
 
 

@@ -11,6 +11,8 @@ from nextstate.data.actions import tool_action
 from nextstate.data.messages import LOGGED, Evidence
 from nextstate.data.pools import task_hash
 from nextstate.data.prepared import Prepared
+from nextstate.data.rendering import Renderer
+from nextstate.data.tokenizer import load_tokenizer
 from nextstate.data.trajectory import Trajectory, Turn, write_trajectories
 from nextstate.engine.engine import Engine
 from nextstate.grounding.grounded_model import nearest
@@ -23,6 +25,7 @@ from nextstate.runs.recipe import load_recipe
 from nextstate.runs.sizing import fit_to_data
 from nextstate.stages.retrieval import RareValues
 from nextstate.stages.sampling import EngineGenerator
+from nextstate.stages.sft.stage import supervise_prompts, turn_samples
 
 TINY = ["hidden_size=32", "num_hidden_layers=2", "num_experts=8", "num_experts_per_tok=2"]
 SETTINGS = [*(f"model.shape.{each}" for each in TINY), "sizing.tokens=12000", "gspo.steps=1", "gspo.prompts=6"]
@@ -103,6 +106,17 @@ def test_a_model_in_use_gets_the_tokens_that_it_was_trained_on(trained):
     history = renderer.history(trajectory)
     assert shown and tokens == renderer.prompt(history, 1, False, shown)
     assert len(tokens) - cue == history.asked[1]  # so the cached state serves the next turn
+
+
+@pytest.mark.parametrize("logged", ["", LOGGED + "an earlier turn"], ids=["alone", "with logged turns"])
+def test_learning_the_prompts_makes_a_target_of_each_action_once(trained, logged):
+    renderer, trajectory = Renderer(load_tokenizer(trained[0] / "data/tokenizer"), "compact"), episode(3)
+    samples = turn_samples(trajectory, renderer, reasoning=False, logged=[logged] * 2)
+    supervise_prompts(samples, trajectory, renderer, reasoning=False)
+    learned = [renderer.decode(sample.tokens[sample.supervised].tolist()) for sample in samples]
+    for text, own, other in zip(learned, trajectory.turns, trajectory.turns[::-1], strict=True):
+        assert text.count(own.action + logged) == text.count(own.observation) == 1
+        assert other.action not in text and other.observation not in text
 
 
 def test_renaming_replaces_rare_values_consistently_and_keeps_the_rest():

@@ -151,4 +151,6 @@ class TaughtSft(Sft):
             trajectory, turns = self.pool[lesson.place], {best.turn for best in lesson.turns}
             logged = self.retrieval.for_turns(trajectory, turns, renderer, chance) if self.retrieval else []
             trees.append(_branches(trajectory, renderer, targets, logged))
+            if self.settings.learn_prompts:
+                supervise_prompts(trees[-1], trajectory, renderer, reasoning)
         return trees
