@@ -32,8 +32,8 @@ class CompiledAttention:
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, output: Tensor, lse: Tensor
     ) -> tuple[Tensor, ...]:
         q_grad, shares = lse.new_zeros(q.shape), lse.new_zeros(2, q.shape[1], len(k), k.shape[2])
-        inputs = (*self._work(self.groups, q, k), *map(Rows, (grad, q, k, v, output)), lse.contiguous())
-        call(library("attention").attention_backward, *inputs, q_grad, *shares, len(k))
+        work, inputs = self._work(self.groups, q, k), map(Rows, (grad, q, k, v, output))
+        call(library("attention").attention_backward, *work, *inputs, lse.contiguous(), q_grad, *shares, len(k))
         if k.shape[1] < q.shape[1]:
             shares = shares.unflatten(1, (k.shape[1], -1)).sum(2)
         return q_grad, *shares.transpose(1, 2)
