@@ -12,8 +12,8 @@ from random import Random
 import torch
 
 from nextstate.agents.policy import AgentRenderer, Policy, Transcript, system_prompt
-from nextstate.agents.task_env import DONE, TaskEnv
-from nextstate.agents.tasks import Task
+from nextstate.agents.task_env import TaskEnv
+from nextstate.agents.tasks import DONE, Task
 from nextstate.data.prompting import Start
 from nextstate.data.trajectory import Trajectory
 from nextstate.envs.real import EnvironmentFailed, RealEnvironment

@@ -15,8 +15,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from nextstate.agents.policy import AgentRenderer, Policy, Transcript, system_prompt
-from nextstate.agents.task_env import DONE
-from nextstate.agents.tasks import Task
+from nextstate.agents.tasks import DONE, Task
 from nextstate.atomic import atomic_path
 from nextstate.data.tokenizer import train_tokenizer
 from nextstate.data.trajectory import Trajectory, Turn

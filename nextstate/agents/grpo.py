@@ -17,6 +17,7 @@ from nextstate.agents.arena import Arena, tally
 from nextstate.agents.policy import Policy
 from nextstate.agents.settings import AgentSettings
 from nextstate.agents.tasks import Task
+from nextstate.atomic import atomic_path
 from nextstate.engine.metrics import MetricsLog
 from nextstate.engine.optimizer import muon_step, orthogonalize, slots
 from nextstate.engine.settings import LoggingSettings
@@ -37,12 +38,16 @@ def is_small(policy: Policy) -> bool:
 
 
 def train(policy: Policy, arena: Arena, tasks: Sequence[Task], settings: AgentSettings, folder: Path) -> None:
-    """Writes `metrics.jsonl` and `checkpoints/` in `folder`, and resumes from those."""
+    """Writes `metrics.jsonl` and `checkpoints/` in `folder`, and resumes from those.
+
+    With LoRA it also writes `adapter/`, and then merges that into the policy's weights.
+    """
     os.environ.setdefault("TRL_EXPERIMENTAL_SILENCE", "1")
     huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True  # TRL would report the run to the hub
     trl, datasets = import_extra("trl", "agent"), import_extra("datasets", "agent")
     logging.getLogger(trl.GRPOTrainer.__module__).addFilter(_is_news)
     small, cuda, episodes = is_small(policy), policy.model.device.type == "cuda", settings.prompts * settings.group
+    adapters = _adapters(settings)
     at_once = episodes if small else 1
     config = trl.GRPOConfig(
         output_dir=str(folder / "checkpoints"),
@@ -53,7 +58,7 @@ def train(policy: Policy, arena: Arena, tasks: Sequence[Task], settings: AgentSe
         num_generations=settings.group,
         per_device_train_batch_size=at_once,
         gradient_accumulation_steps=episodes // at_once,
-        learning_rate=settings.learning_rate or (1e-3 if small else 2e-6),
+        learning_rate=settings.learning_rate or (1e-3 if small else 2e-5 if adapters else 2e-6),
         beta=settings.kl,
         router_aux_loss_coef=0.0,
         shuffle_dataset=False,
@@ -77,6 +82,7 @@ def train(policy: Policy, arena: Arena, tasks: Sequence[Task], settings: AgentSe
         progress("agent", settings.steps, done) as advance,
     ):
         rollouts = _Rollouts(policy, arena, tasks, settings, log, advance)
+        torch.manual_seed(settings.seed)  # for the adapters' first weights
         trainer = trl.GRPOTrainer(
             policy.model,
             reward_funcs=_solved,
@@ -85,10 +91,25 @@ def train(policy: Policy, arena: Arena, tasks: Sequence[Task], settings: AgentSe
             processing_class=policy.renderer.tokenizer,
             rollout_func=rollouts.play,
             callbacks=[rollouts],
-            optimizers=(_MuonAndAdamW(policy.model, config.learning_rate) if small else None, None),
+            optimizers=(_MuonAndAdamW(policy.model, config.learning_rate) if small and not adapters else None, None),
+            peft_config=adapters,
         )
         trainer.remove_callback(PrinterCallback)
         trainer.train(resume_from_checkpoint=checkpoint)
+    if adapters:
+        with atomic_path(folder / "adapter") as scratch:
+            trainer.model.save_pretrained(scratch)
+        # In bf16, the sum would lose most of the update.
+        policy.model = trainer.model.to("cpu", torch.float32).merge_and_unload()
+
+
+def _adapters(settings: AgentSettings) -> Any:
+    """PEFT's configuration, or None to train all the weights."""
+    if not (rank := settings.lora_rank):
+        return None
+    return import_extra("peft", "agent").LoraConfig(
+        r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM"
+    )
 
 
 def _is_news(record: logging.LogRecord) -> bool:

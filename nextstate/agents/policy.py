@@ -72,12 +72,16 @@ class Policy:
         model.generation_config = GenerationConfig(do_sample=True, top_k=0, eos_token_id=stops, pad_token_id=stops[0])
 
     @classmethod
-    def load(cls, source: str | Path) -> Self:
-        """From a model folder, a hub id or a run folder. Weights are fp32, or small updates would round away."""
+    def load(cls, source: str | Path, frozen: bool = False) -> Self:
+        """From a model folder, a hub id or a run folder.
+
+        Weights are fp32, or small updates would round away. On a GPU, `frozen` ones are bf16.
+        """
         folder = locate(source)
         if not (folder / "config.json").exists():
             raise UserError(f"{source} is an adapter; merge it first with: nextstate convert {source} merged/")
-        return cls(load_with_transformers(folder, torch.float32), load_tokenizer(folder))
+        dtype = torch.bfloat16 if frozen and default_device().type == "cuda" else torch.float32
+        return cls(load_with_transformers(folder, dtype), load_tokenizer(folder))
 
     def save(self, folder: Path) -> None:
         with atomic_path(folder) as scratch:

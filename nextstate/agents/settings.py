@@ -23,7 +23,9 @@ class AgentSettings(Settings):
     group: int = Field(8, ge=2)
     """Episodes of each task."""
     learning_rate: PositiveFloat | None = None
-    """Default: 1e-3 for an agent of up to 20M parameters, and 2e-6 for a larger one."""
+    """Default: 1e-3 for an agent of up to 20M parameters. For a larger one 2e-6, or 2e-5 with LoRA."""
+    lora_rank: NonNegativeInt = 0
+    """Train adapters of this rank on every linear layer but the head. 0 trains all the weights."""
     kl: float = Field(0.0, ge=0)
     """The weight of the KL penalty towards the starting agent."""
     max_action_tokens: PositiveInt = 64

@@ -4,7 +4,7 @@ import string
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from nextstate.agents.tasks import Task
+from nextstate.agents.tasks import DONE, Task
 from nextstate.data.trajectory import Trajectory, Turn
 from nextstate.envs.environment import Environment, Opening
 from nextstate.envs.real import EnvironmentFailed, RealEnvironment
@@ -18,8 +18,6 @@ if TYPE_CHECKING:
     import gymnasium
 else:
     gymnasium = import_extra("gymnasium", "agent")
-
-DONE = "done"
 
 
 class AnyText(gymnasium.Space[str]):

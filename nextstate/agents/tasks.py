@@ -14,11 +14,12 @@ from pydantic import Field, ValidationError, model_validator
 from nextstate.data.loss_mask import content
 from nextstate.data.trajectory import Turn
 from nextstate.envs.policy import WORDS
-from nextstate.envs.terminal.explorer import EXTENSIONS
 from nextstate.errors import UserError, describe_invalid
 from nextstate.settings import Settings
 
 Split = Literal["train", "test"]
+DONE = "done"
+"""The action with which an agent ends its episode."""
 _ONE_IN = 5
 
 
@@ -112,6 +113,8 @@ def terminal_tasks(count: int, split: Split = "train", seed: int = 0) -> list[Ta
 
 
 def _draw(random: Random, number: int) -> Task:
+    from nextstate.envs.terminal.explorer import EXTENSIONS  # here, so that reading tasks needs only pydantic
+
     text, line, variable, *stems = random.sample(WORDS, 5)
     old, new = (f"{stem}.{random.choice(EXTENSIONS)}" for stem in stems)
     write, gone = f"echo {text} > {old}", f"cat: {old}: No such file or directory"

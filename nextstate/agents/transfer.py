@@ -90,7 +90,7 @@ def train_agent(
         probed = _probe(school, training)
         before = examine(start, test, held_out, settings.seed, out / f"before{where}.jsonl")
         if not (out / "model").exists():
-            policy = Policy.load(start)
+            policy = Policy.load(start, frozen=bool(settings.lora_rank))
             train(policy, school, training, settings, out)
             policy.save(out / "model")
         shutil.rmtree(out / "checkpoints", ignore_errors=True)
@@ -180,7 +180,7 @@ def _adopt(out: Path, inputs: dict[str, Any]) -> None:
     kept = any((out / name).exists() for name in ("start", "start-drills", "before.jsonl", "before-simulated.jsonl"))
     if not file.exists() and any(path.name != ".lock" for path in out.iterdir()):
         raise UserError(f"{out} holds other files; give another --out")
-    if kept and (old := json.loads(file.read_text(encoding="utf-8"))) != inputs:
+    if kept and (old := {"lora_rank": 0} | json.loads(file.read_text(encoding="utf-8"))) != inputs:
         changes = [f"{key} was {old.get(key)!r}, not {new!r}" for key, new in inputs.items() if old.get(key) != new]
         raise UserError(f"{out} was started otherwise: {'; '.join(changes)}. To start anew, give another --out")
     write_json(file, inputs)

@@ -16,6 +16,7 @@ from nextstate.data.pools import task_hash
 from nextstate.data.prompting import Start, common_starts
 from nextstate.data.trajectory import Trajectory, Turn, read_trajectories
 from nextstate.data.verifiers import verify
+from nextstate.envs.mcp.structured import OutputSchemas
 from nextstate.grounding.calls import read_call
 from nextstate.grounding.candidates import Question
 from nextstate.grounding.failures import by_name
@@ -53,6 +54,8 @@ class IndexManifest(BaseModel):
     declared_tools: list[dict[str, Any]]
     inferred_tools: list[dict[str, Any]]
     """A schema for each tool that the logs call without declaring it."""
+    output_schemas: dict[str, dict[str, Any] | None] = {}
+    """As `OutputSchemas.found` gives them."""
     examples: dict[str, list[str]]
     """By domain, an action of each kind, the commonest kind first."""
     rules: Rules
@@ -128,13 +131,14 @@ def _fit_ranker(library: Library, sample: list[Trajectory], toolbox: Toolbox) ->
 
 def _keep_episodes(trajectories: Iterable[Trajectory], path: Path) -> tuple[IndexManifest, list[Trajectory]]:
     """Write the episodes to `path`. Return what they hold, and a sample of them to learn from."""
-    digest, toolbox, sample = sha256(), Toolbox(), _Sample()
+    digest, toolbox, outputs, sample = sha256(), Toolbox(), OutputSchemas(), _Sample()
     episodes = turns = 0
     with gzip.open(path, "wb", compresslevel=1) as file, progress("Reading the logs") as advance:
         for trajectory in (trajectory for trajectory in trajectories if trajectory.turns):
             file.write(line := trajectory.to_line())
             digest.update(line)
             toolbox.add(trajectory)
+            outputs.add(trajectory)
             sample.offer(trajectory)
             episodes, turns = episodes + 1, turns + len(trajectory.turns)
             advance(len(trajectory.turns))
@@ -147,6 +151,7 @@ def _keep_episodes(trajectories: Iterable[Trajectory], path: Path) -> tuple[Inde
         starts=common_starts(kept),
         declared_tools=list(toolbox.declared.values()),
         inferred_tools=list(toolbox.inferred.values()),
+        output_schemas=outputs.found(),
         examples=_example_actions(kept),
         rules=Rules(),
     )

@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import Field, field_validator
 
 from nextstate.data.trajectory import Turn
+from nextstate.envs.mcp.structured import OUTPUT_SCHEMA
 from nextstate.serving.listener import Limits
 from nextstate.serving.refusal import Refusal
 from nextstate.settings import Settings
@@ -41,9 +42,10 @@ class EpisodeOptions(Settings):
                 (tool.get("name") or None, str),
                 (tool.get("description", ""), str),
                 (tool.get("parameters", {}), dict),
+                (tool.get(OUTPUT_SCHEMA, {}), dict),
             )
             if not all(isinstance(value, kind) for value, kind in kinds):
-                raise ValueError("a tool has a `name`, and perhaps a `description` and a JSON schema as `parameters`")
+                raise ValueError("a tool has a `name`, and perhaps a `description`, `parameters` and `output_schema`")
         return tools
 
     def overlay(self, other: "EpisodeOptions") -> "EpisodeOptions":

@@ -22,7 +22,7 @@ from nextstate.progress import notice
 from nextstate.serving import listener
 from nextstate.serving.episodes import EpisodeOptions, Episodes
 from nextstate.serving.listener import Limits
-from nextstate.serving.toolset import read_toolset
+from nextstate.serving.toolset import Toolset, read_toolset, with_outputs
 from nextstate.simulator.control import named_control
 from nextstate.simulator.simulator import Simulator
 
@@ -67,7 +67,7 @@ def serve(
         generator = _generator(served, limits)
         model = PromptedModel(stack.enter_context(generator), log_tokens=served.log_tokens) if generator else None
         simulator = Simulator(model, logs=logs, handlers=served.handlers)
-        offered = toolset.tools if toolset else simulator.logs.tools if simulator.logs else []
+        offered = _offered(toolset, simulator)
         if toolset:
             defaults = toolset.start(trained_here=bool(generator and generator.prompting.trained_here)).overlay(
                 defaults
@@ -82,6 +82,20 @@ def serve(
             asyncio.run(serve_stdio(first, offered))
         else:
             raise UserError("--stdio serves MCP, but these logs hold no tool calls. Leave it out, to serve episodes")
+
+
+def _offered(toolset: Toolset | None, simulator: Simulator) -> list[dict[str, Any]]:
+    """The tools of `--tools`, or else of the logs, each with its output schema if its results can be made to fit."""
+    logs = simulator.logs
+    tools = toolset.tools if toolset else logs.tools if logs else []
+    logged = logs.manifest.output_schemas if logs else {}
+    unfit = {name: None for name, output in logged.items() if output is None}
+    outputs = logged | (toolset.outputs if toolset else {}) | unfit
+    if plain_text := [tool["name"] for tool in tools if outputs.get(tool["name"], {}) is None]:
+        notice(
+            f"warning: the logged text of {', '.join(plain_text)} does not fit its output schema, so none is offered"
+        )
+    return with_outputs(tools, outputs)
 
 
 def _generator(served: ServedModel, limits: Limits) -> Generator | None:

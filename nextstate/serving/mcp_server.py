@@ -12,6 +12,7 @@ from mcp.server.stdio import stdio_server
 
 from nextstate.data.actions import tool_action
 from nextstate.data.outcomes import is_failure
+from nextstate.envs.mcp.structured import OUTPUT_SCHEMA, structured
 from nextstate.errors import UserError
 from nextstate.serving.episodes import provenance
 from nextstate.serving.refusal import Refusal
@@ -37,15 +38,26 @@ def mcp_server(use_episode: UseEpisode, tools_of: Callable[[Episode], list[dict[
 
     async def call_tool(context: ServerRequestContext, call: types.CallToolRequestParams) -> types.CallToolResult:
         async with using(context) as (episode, tools):
-            known = any(tool["name"] == call.name for tool in tools)
-            if known:
-                text = await episode.astep(tool_action(call.name, **call.arguments or {}))
-                meta = provenance(episode.turns[-1])
-        if not known:
-            raise MCPError(types.INVALID_PARAMS, f"Unknown tool: {call.name}")
-        return types.CallToolResult(content=[types.TextContent(text=text)], is_error=is_failure(text), _meta=meta)
+            if tool := next((tool for tool in tools if tool["name"] == call.name), None):
+                return await _call(episode, tool, call.arguments or {})
+        raise MCPError(types.INVALID_PARAMS, f"Unknown tool: {call.name}")
 
     return Server("nextstate", version=version("nextstate"), on_list_tools=list_tools, on_call_tool=call_tool)
+
+
+async def _call(episode: Episode, tool: dict[str, Any], arguments: dict[str, Any]) -> types.CallToolResult:
+    text = await episode.astep(tool_action(tool["name"], **arguments))
+    content, failed, meta = types.TextContent(text=text), is_failure(text), provenance(episode.turns[-1])
+    result = types.CallToolResult(content=[content], is_error=failed, _meta=meta)
+    if (schema := tool.get(OUTPUT_SCHEMA)) and not failed:
+        result.structured_content = structured(text, schema)
+        if result.structured_content is None:
+            episode.rewind()
+            raise UserError(
+                f"the simulated result of {tool['name']} does not fit its output schema: {text[:200]!r}. "
+                "Add logs of this tool or a handler, or give --tools without that schema"
+            )
+    return result
 
 
 async def serve_stdio(episode: Episode, tools: list[dict[str, Any]]) -> None:
@@ -64,4 +76,5 @@ async def serve_stdio(episode: Episode, tools: list[dict[str, Any]]) -> None:
 
 def _offer(tool: dict[str, Any]) -> types.Tool:
     schema = tool.get("parameters", {}) | {"type": "object"}
-    return types.Tool(name=tool["name"], description=tool.get("description"), input_schema=schema)
+    output = tool.get(OUTPUT_SCHEMA) or None
+    return types.Tool(name=tool["name"], description=tool.get("description"), input_schema=schema, output_schema=output)

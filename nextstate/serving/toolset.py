@@ -15,6 +15,8 @@ from nextstate.data.importers.episode import tool_schemas
 from nextstate.data.importers.records import BadRecord, dig
 from nextstate.data.outcomes import is_failure
 from nextstate.data.trajectory import Trajectory, Turn
+from nextstate.envs.mcp.results import output_schemas
+from nextstate.envs.mcp.structured import OUTPUT_SCHEMA, OutputSchemas
 from nextstate.errors import UserError, describe_invalid
 from nextstate.serving.episodes import EpisodeOptions
 
@@ -53,26 +55,35 @@ class Toolset:
     options: EpisodeOptions
     inferred: list[dict[str, Any]]
     """The schemas that no log declared, and that were worked out from the calls."""
+    outputs: dict[str, dict[str, Any] | None]
+    """The tools' output schemas. None where the logs show that a result's text does not hold its object."""
 
     @property
     def tools(self) -> list[dict[str, Any]]:
         return self.options.tools or []
 
     def start(self, trained_here: bool) -> EpisodeOptions:
-        """How episodes start. A model that was trained on logs never saw inferred schemas, so its prompt has none."""
+        """How episodes start. A model that was trained on logs saw no inferred or output schemas, and gets none."""
         declared = [tool for tool in self.tools if tool not in self.inferred]
-        return self.options.model_copy(update={"tools": declared}) if trained_here else self.options
+        tools = declared if trained_here else with_outputs(self.tools, self.outputs)
+        return self.options.model_copy(update={"tools": tools})
+
+
+def with_outputs(tools: list[dict[str, Any]], outputs: dict[str, dict[str, Any] | None]) -> list[dict[str, Any]]:
+    return [tool | {OUTPUT_SCHEMA: output} if (output := outputs.get(tool["name"])) else tool for tool in tools]
 
 
 def read_toolset(name: str, examples: int = 1) -> Toolset:
     """`name` is a file of schemas, or logs of any kind. Logs also give `examples` calls of each tool."""
     found = sources.resolve(name)
-    if len(found) == 1 and (schemas := _read_schemas(found[0])):
+    schemas, outputs = _read_schemas(found[0]) if len(found) == 1 else ([], {})
+    if schemas:
         given: dict[str, Any] = {
             "domain": "mcp",
             "initial_state": "",
             "action_space": TOOL_ACTION_SPACE,
             "tools": schemas,
+            "outputs": outputs,
         }
     else:
         given = _read_logs(name, found, examples)
@@ -80,20 +91,21 @@ def read_toolset(name: str, examples: int = 1) -> Toolset:
         if isinstance(tool, dict) and isinstance(schema := tool.get("parameters"), dict):
             schema.pop("$schema", None)
     try:
-        inferred = given.pop("inferred", [])
-        return Toolset(EpisodeOptions.model_validate(given), inferred)
+        inferred, outputs = given.pop("inferred", []), given.pop("outputs")
+        return Toolset(EpisodeOptions.model_validate(given), inferred, outputs)
     except ValidationError as error:
         raise UserError(f"{name}: {describe_invalid(error)}") from None
 
 
-def _read_schemas(source: sources.Source) -> list[dict[str, Any]]:
-    """A list of schemas in any vendor's form, or a reply to `tools/list`. Empty if the file is something else."""
+def _read_schemas(source: sources.Source) -> tuple[list[dict[str, Any]], dict[str, Any]]:
+    """The tools and output schemas in a list of any vendor's form, or in a reply to `tools/list`. Else empty."""
     schemas: dict[str, dict[str, Any]] = {}
+    outputs: dict[str, Any] = {}
     with closing(containers.read_records(source.path, lambda _: False)) as records:
         first = next(records, (0, None))
         broken = isinstance(first[1], BadRecord) and source.path.suffix == ".json"
         if not broken and not _declared(first[1]):
-            return []
+            return [], {}
         for place, record in chain([first], records):
             try:
                 if isinstance(record, BadRecord):
@@ -104,9 +116,10 @@ def _read_schemas(source: sources.Source) -> list[dict[str, Any]]:
                     for schema in read:
                         if schemas.setdefault(schema["name"], schema) != schema:
                             raise BadRecord(f"two different tools are named {schema['name']!r}")
+                    outputs |= output_schemas([entry] if isinstance(entry, dict) and "name" in entry else [])
             except BadRecord as error:
                 raise UserError(f"{source.path}:{place}: {error}") from None
-    return list(schemas.values())
+    return list(schemas.values()), outputs
 
 
 def _declared(record: Any) -> list[Any]:
@@ -126,7 +139,9 @@ def _read_logs(name: str, found: list[sources.Source], examples: int) -> dict[st
     start: Trajectory | None = None
     declared: dict[str, dict[str, Any]] = {}
     called: dict[str, _Calls] = defaultdict(_Calls)
+    outputs = OutputSchemas()
     for trajectory in _trajectories(found):
+        outputs.add(trajectory)
         own = {str(tool.get("name")): tool for tool in trajectory.tools}
         declared |= {key: tool for key, tool in own.items() if key not in declared}
         for turn in trajectory.turns:
@@ -147,6 +162,7 @@ def _read_logs(name: str, found: list[sources.Source], examples: int) -> dict[st
         "action_space": start.action_space,
         "tools": [*declared.values(), *inferred],
         "inferred": inferred,
+        "outputs": outputs.found(),
         "demonstrations": [turn for calls in called.values() for turn in calls.examples],
     }
 

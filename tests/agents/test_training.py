@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from peft import PeftModel
 from typer.testing import CliRunner
 
 import nextstate
@@ -108,6 +109,28 @@ def test_resumed_equals_unbroken(drilled, tmp_path):
     assert sum(len(each.trajectory.turns) == 1 for each in simulator.predictor.questions) == 2 * SMALL.prompts
     assert metrics(tmp_path / "a", "") == metrics(tmp_path / "b", "")
     torch.testing.assert_close(resumed.model.state_dict(), unbroken.model.state_dict())
+
+
+def test_lora_changes_only_linear_layers_resumes_and_saves_an_adapter_that_gives_the_merged_model(drilled, tmp_path):
+    def stopping(history):
+        if len(metrics(tmp_path / "b", "")) == 2:
+            raise InterruptedError
+        return answer(history)
+
+    settings = SMALL.model_copy(update={"lora_rank": 2, "steps": 3, "kl": 0.01})
+    start, unbroken, resumed = (Policy.load(drilled) for _ in range(3))
+    train(unbroken, Arena(shell_simulator(), 0, 8), TASKS, settings, tmp_path / "a")
+    with pytest.raises(InterruptedError):
+        train(Policy.load(drilled), Arena(shell_simulator(stopping), 0, 8), TASKS, settings, tmp_path / "b")
+    train(resumed, Arena(shell_simulator(), 0, 8), TASKS, settings, tmp_path / "b")
+    unbroken.save(tmp_path / "model")
+    trained = Policy.load(tmp_path / "model").model.state_dict()
+    torch.testing.assert_close(resumed.model.state_dict(), trained)
+    for name, before in start.model.state_dict().items():
+        change = torch.atleast_2d(trained[name] - before)
+        assert torch.linalg.matrix_rank(change, atol=1e-6) == (2 if "_proj" in name else 0), name
+    adapted = PeftModel.from_pretrained(start.model, tmp_path / "a" / "adapter")
+    torch.testing.assert_close(adapted.merge_and_unload().state_dict(), trained)
 
 
 def blocks(language):

@@ -9,6 +9,8 @@ import pytest
 from nextstate.data.actions import tool_action
 from nextstate.envs.mcp.config import read_servers
 from nextstate.envs.mcp.explorer import WORK
+from nextstate.envs.mcp.results import result_text
+from nextstate.envs.mcp.structured import structured
 from nextstate.envs.real import EnvironmentFailed
 from nextstate.errors import UserError
 
@@ -43,6 +45,26 @@ def test_reference_servers_share_a_folder_fail_for_real_and_start_clean(start):
     mcp.reset(1)
     assert "ENOENT" in mcp.step(read)
     assert "Ada" not in mcp.step(tool_action("read_graph"))
+
+
+def test_the_reference_servers_structured_results_follow_from_their_text(start, monkeypatch):
+    results = []
+    monkeypatch.setattr(
+        "nextstate.envs.mcp.connection.result_text", lambda raw: results.append(raw) or result_text(raw)
+    )
+    mcp = start("mcp")
+    schemas = mcp.reset().meta["output_schemas"]
+    calls = {
+        "write_file": {"path": f"{WORK}/a", "content": '{"content": 1}'},
+        "read_text_file": {"path": f"{WORK}/a"},
+        "list_directory": {"path": WORK},
+        "create_entities": {"entities": [{"name": "Ada", "entityType": "person", "observations": []}]},
+        "read_graph": {},
+        "delete_entities": {"entityNames": ["Ada"]},
+    }
+    for name, arguments in calls.items():
+        text = mcp.step(tool_action(name, **arguments))
+        assert structured(text, schemas[name]) == results[-1]["structuredContent"] is not None, name
 
 
 def test_a_users_server_needs_the_flag_and_offers_only_allowed_tools(record, servers):

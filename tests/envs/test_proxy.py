@@ -33,14 +33,19 @@ def proxy(out, *arguments):
 
 
 def session(command, mode="auto"):
-    """The tools that a client sees, and each call's text and error flag."""
+    """The tools that a client sees, each call's text and error flag, and the output schemas and objects."""
 
     async def talk():
         parameters = StdioServerParameters(command=command[0], args=command[1:], env=dict(os.environ))
         async with Client(parameters, mode=mode) as client:
-            tools = {tool.name: tool.input_schema for tool in (await client.list_tools()).tools}
+            listed = (await client.list_tools()).tools
             results = [await client.call_tool(*call) for call in CALLS]
-            return tools, [(result.content[0].text, bool(result.is_error)) for result in results]
+            return (
+                {tool.name: tool.input_schema for tool in listed},
+                [(result.content[0].text, bool(result.is_error)) for result in results],
+                {tool.name: tool.output_schema for tool in listed},
+                [result.structured_content for result in results],
+            )
 
     return anyio.run(talk)
 
@@ -59,6 +64,7 @@ def check(trajectory, seen):
     assert [turn.action for turn in trajectory.turns] == [tool_action(name, **given) for name, given in CALLS]
     assert [(turn.observation, "error" in turn.tags) for turn in trajectory.turns] == seen[1]
     assert trajectory.initial_state == "Servers: notes."
+    assert (trajectory.meta["output_schemas"], seen[3][1]) == (seen[2], {"result": "é"})
 
 
 def test_a_stdio_session_is_unchanged_recorded_and_replays_from_its_log(direct, tmp_path, monkeypatch):

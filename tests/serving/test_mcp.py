@@ -9,6 +9,7 @@ from mcp import Client, MCPError, StdioServerParameters
 
 from nextstate.data.actions import tool_action
 from nextstate.data.trajectory import Trajectory, Turn, write_trajectories
+from nextstate.envs.mcp.structured import structured
 from nextstate.envs.registry import make_environment
 from nextstate.errors import UserError
 from nextstate.serving.episodes import EpisodeOptions
@@ -171,6 +172,57 @@ def test_the_manuals_http_server_has_hidden_state_and_controls(remote, tmp_path,
     assert "There are three notes." in system
     assert 0 < sum("(instruction>" in action for action in actions) < 10
     assert "No notes." in capsys.readouterr().out
+
+
+def wrapping(kind, **more):
+    return {"type": "object", "properties": {"result": {"type": kind, **more}}, "required": ["result"]}
+
+
+@pytest.mark.parametrize(
+    ("text", "schema", "result"),
+    [
+        ("3", wrapping("string"), "3"),
+        ("3", wrapping("integer"), 3),
+        ('{"result": 3}', wrapping("integer"), 3),
+        ('{"a": 1}', wrapping("object"), {"a": 1}),
+        ('{\n"a": 1}\n{"a": 2}', wrapping("array"), [{"a": 1}, {"a": 2}]),
+        ("1\n2", wrapping("array", items={"type": "string"}), ["1", "2"]),
+        ("", wrapping("array"), []),
+        ("three", wrapping("integer"), None),
+        ("3", wrapping("no such type"), None),
+        ("3", {"$ref": "#/$defs/missing"}, None),
+    ],
+)
+def test_a_structured_result_is_read_from_the_text(text, schema, result):
+    assert structured(text, schema) == (None if result is None else {"result": result})
+
+
+def test_a_result_fits_its_output_schema_or_is_refused_and_forgotten():
+    async def run(http):
+        async with Client(f"{http.url}/mcp") as client:
+            assert (await client.list_tools()).tools[0].output_schema == wrapping("integer")
+            with pytest.raises(MCPError, match="does not fit its output schema: 'many'"):
+                await add(client, "many")
+            assert (await client.call_tool("add_note", {"text": "3"})).structured_content == {"result": 3}
+            failed = await client.call_tool("add_note", {"text": "refused"})
+            assert (failed.is_error, failed.structured_content) == (True, None)
+
+    defaults = EpisodeOptions(domain="mcp", tools=[NOTES[0] | {"output_schema": wrapping("integer")}])
+    with serving(Scripted(notes), defaults=defaults, mcp=True) as http:
+        asyncio.run(run(http))
+
+
+def test_output_schemas_are_offered_unless_logs_show_that_the_text_lacks_the_object(tmp_path):
+    turns = [Turn(action=tool_action(name), observation=text) for name, text in [("a", "3"), ("b", "Found three.")]]
+    turns.append(Turn(action=tool_action("a"), observation="Error: busy"))
+    meta = {"output_schemas": dict.fromkeys("ab", wrapping("integer"))}
+    write_trajectories(tmp_path / "logs.jsonl", [Trajectory(id="x", domain="mcp", meta=meta, turns=turns)])
+    assert read_toolset(str(tmp_path / "logs.jsonl")).outputs == {"a": wrapping("integer"), "b": None}
+
+    (tmp_path / "tools.json").write_text(json.dumps([WIRE]))
+    toolset = read_toolset(str(tmp_path / "tools.json"))
+    assert toolset.start(trained_here=False).tools == [TOOL | {"output_schema": SCHEMA}]
+    assert toolset.start(trained_here=True).tools == [TOOL]
 
 
 SCHEMA = {"type": "object", "properties": {"text": {"type": "string"}}}

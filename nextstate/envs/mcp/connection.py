@@ -16,7 +16,7 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.types import CONNECTION_CLOSED, REQUEST_TIMEOUT
 
 from nextstate.envs.mcp.config import Server
-from nextstate.envs.mcp.results import error_text, result_text, tool_schema
+from nextstate.envs.mcp.results import error_text, output_schemas, result_text, tool_schema
 from nextstate.envs.real import EnvironmentFailed
 
 CALL_SECONDS = 60
@@ -31,7 +31,8 @@ class McpConnection:
         before = set(psutil.Process().children())
         try:
             self._client = self._stack.enter_context(portal.wrap_async_context_manager(self._connect()))
-            self.tools = portal.call(self._list_tools)
+            listed = portal.call(self._list_tools)
+            self.tools, self.output_schemas = list(map(tool_schema, listed)), output_schemas(listed)
         except Exception as error:
             failure = self._failure("did not start", error)
             self.close()
@@ -60,7 +61,7 @@ class McpConnection:
         with anyio.fail_after(CALL_SECONDS):
             while True:
                 page = await self._client.list_tools(cursor=cursor)
-                tools += [tool_schema(tool.model_dump(by_alias=True, mode="json")) for tool in page.tools]
+                tools += [tool.model_dump(by_alias=True, mode="json") for tool in page.tools]
                 if not (cursor := page.next_cursor):
                     return tools
 

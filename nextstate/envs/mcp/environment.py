@@ -15,6 +15,7 @@ from nextstate.data.actions import TOOL_ACTION_SPACE, ActionError, parse_tool_ca
 from nextstate.envs.environment import Opening
 from nextstate.envs.mcp.config import read_servers, reference_servers
 from nextstate.envs.mcp.explorer import WORK, explore_tools, reference_moves
+from nextstate.envs.mcp.structured import OUTPUT_SCHEMAS
 from nextstate.envs.policy import Moves, phrase, scripted
 from nextstate.envs.real import EnvironmentFailed, EnvironmentOptions, RealEnvironment, clip
 from nextstate.envs.sandbox import FILE_FAULTS, fault_script, sandboxed
@@ -69,7 +70,13 @@ class McpServers(RealEnvironment):
             state += f" {WORK} is a git repository whose one commit holds README.md ({readme}). The memory is empty."
         tools = [schema | {"name": name} for name, (_, schema) in self._routes.items()]
         versions = {name: connection.version for name, connection in self._connections.items()}
-        return Opening(state, TOOL_ACTION_SPACE, tools=tools, meta={"versions": versions})
+        outputs = {
+            name: output
+            for name, (server, schema) in self._routes.items()
+            if (output := self._connections[server].output_schemas.get(schema["name"]))
+        }
+        meta = {"versions": versions} | ({OUTPUT_SCHEMAS: outputs} if outputs else {})
+        return Opening(state, TOOL_ACTION_SPACE, tools=tools, meta=meta)
 
     def _start(self) -> None:
         from anyio.from_thread import start_blocking_portal

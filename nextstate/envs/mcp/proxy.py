@@ -20,7 +20,8 @@ from typing import Any, Protocol
 from nextstate.data.actions import TOOL_ACTION_SPACE, call_action
 from nextstate.data.redaction import redact, redaction_key
 from nextstate.data.trajectory import Trajectory, Turn, write_trajectories
-from nextstate.envs.mcp.results import error_text, result_text, tool_schema
+from nextstate.envs.mcp.results import error_text, output_schemas, result_text, tool_schema
+from nextstate.envs.mcp.structured import OUTPUT_SCHEMAS
 from nextstate.errors import UserError, import_extra
 from nextstate.progress import notice
 
@@ -90,6 +91,7 @@ class ProxySession:
         self._lock = threading.RLock()
         self._requests: dict[str, tuple[int, str, Any]] = {}
         self._tools: dict[str, dict[str, Any]] = {}
+        self._outputs: dict[str, dict[str, Any]] = {}
         self._server = ""
         self._save_seconds = 0.0
         self._timer: threading.Timer | None = None
@@ -123,6 +125,7 @@ class ProxySession:
         self._server = str(server["name"]) if server else self._server
         if method == "tools/list":
             self._tools |= {tool["name"]: tool_schema(tool) for tool in result.get("tools", [])}
+            self._outputs |= output_schemas(result.get("tools", []))
             self._save_soon()
         elif method == "tools/call" and (result.get("resultType", "complete") != "complete" or "task" in result):
             self.counts["calls answered with a task or a request for input"] += 1
@@ -153,9 +156,10 @@ class ProxySession:
             turns = [turn for _, turn in sorted(self._turns.items())]
             if not turns:
                 return
-            texts = [_whole(self._task), _whole(json.dumps(list(self._tools.values()), ensure_ascii=False))]
+            schemas = [list(self._tools.values()), {OUTPUT_SCHEMAS: self._outputs} if self._outputs else {}]
+            texts = [_whole(self._task), *(_whole(json.dumps(each, ensure_ascii=False)) for each in schemas)]
             texts += [text for turn in turns for text in (turn.action, turn.observation)]
-            task, tools, *sides = redact(texts, Counter()) if self._redacted else texts
+            task, tools, meta, *sides = redact(texts, Counter()) if self._redacted else texts
             trajectory = Trajectory(
                 id=self._id,
                 domain="mcp",
@@ -164,6 +168,7 @@ class ProxySession:
                 action_space=TOOL_ACTION_SPACE,
                 initial_state=f"Servers: {_whole(self._server)}." if self._server else "",
                 tools=json.loads(tools),
+                meta=json.loads(meta),
                 turns=[
                     Turn(action=action, observation=observation, tags=turn.tags)
                     for turn, action, observation in zip(turns, sides[::2], sides[1::2], strict=True)

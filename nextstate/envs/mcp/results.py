@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from typing import Any
 
 _ERROR_AS_TEXT = re.compile(r"(MCP )?error\b", re.IGNORECASE)
@@ -10,6 +11,11 @@ _ERROR_AS_TEXT = re.compile(r"(MCP )?error\b", re.IGNORECASE)
 def tool_schema(tool: dict[str, Any]) -> dict[str, Any]:
     parameters = {key: value for key, value in (tool.get("inputSchema") or {}).items() if key != "$schema"}
     return {"name": tool["name"], "description": tool.get("description") or "", "parameters": parameters}
+
+
+def output_schemas(tools: Iterable[dict[str, Any]]) -> dict[str, dict[str, Any]]:
+    """By name, for the tools that declare one."""
+    return {tool["name"]: tool["outputSchema"] for tool in tools if isinstance(tool.get("outputSchema"), dict)}
 
 
 def result_text(result: dict[str, Any]) -> tuple[str, bool]:
