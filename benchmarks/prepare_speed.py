@@ -4,7 +4,8 @@
     python benchmarks/prepare_speed.py --synthetic 1000000      # that many short trajectories
 
 Times are CPU seconds, workers included, so other work on the machine hardly changes them. Imports are left out.
-The peer gets the same rendered text, already in memory, in the same batches, and returns token ids.
+The peer gets all the rendered text, already in memory, in the same batches, and returns token ids. `prepare` tokenises
+a text that repeats within a batch, such as a system prompt, only once.
 """
 
 import argparse
@@ -21,6 +22,7 @@ import psutil
 
 from nextstate.data.importers.sources import ImportOptions, Tally, read, resolve
 from nextstate.data.preparation.encode import BATCH_BYTES
+from nextstate.data.preparation.jobs import rare_collections
 from nextstate.data.preparation.run import prepare
 from nextstate.data.rendering import Renderer
 from nextstate.data.settings import POOLS, DataSettings
@@ -45,18 +47,18 @@ def write_synthetic(path: Path, count: int) -> None:
             print(json.dumps({"version": 1, "id": str(index), "domain": "terminal", "turns": turns}), file=file)
 
 
+@rare_collections()  # as in `prepare`
 def tokenizer_alone(tokenizer_path: Path, pools: list) -> float:
     """CPU seconds for each token."""
     renderer, batches, size, tokens = Renderer(load_tokenizer(tokenizer_path), "compact"), [[]], 0, 0
-    encode_all = renderer.encode_all
-    renderer.encode_all = lambda texts: batches[-1].extend(texts) or [[]] * len(texts)  # collects the rendered text
     for trajectory in islice(chain(*pools), PEER_TRAJECTORIES):
-        tokens += len(renderer.history(trajectory).tokens)  # only those between messages, which need no tokenising
+        batches[-1] += renderer.texts(trajectory)
+        tokens += len(renderer.cues[False]) * len(trajectory.turns)  # those between messages need no tokenising
         if (size := size + len(trajectory.to_line())) > BATCH_BYTES:
             batches.append([])
             size = 0
     start = cpu_seconds()
-    tokens += sum(len(ids) for texts in batches for ids in encode_all(texts))
+    tokens += sum(len(ids) for texts in batches for ids in renderer.encode_all(texts))
     return (cpu_seconds() - start) / tokens
 
 

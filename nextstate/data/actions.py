@@ -73,6 +73,8 @@ def command_action(command: str, duration: float = 5) -> str:
 def canonical(action: Action) -> str:
     """A tool call or keystrokes in the canonical form, however they are spelled. Other text comes back unchanged."""
     value: Any = parse_json(action) if isinstance(action, str) else action
+    if value is None and isinstance(action, str):
+        return action
     if isinstance(value, dict) and isinstance(value.get("name"), str) and value.keys() <= {"name", "arguments"}:
         arguments = value.get("arguments", {})
         # OpenAI's calls hold their arguments as JSON text.

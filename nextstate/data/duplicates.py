@@ -5,7 +5,7 @@ Two trajectories are near duplicates when MinHash puts their observations' 16-by
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from hashlib import sha256
 from zlib import crc32
 
@@ -39,23 +39,35 @@ def prefix_hashes(trajectory: Trajectory) -> tuple[bytes, bytes]:
     return running.digest()[:8], b"".join(openings).ljust(8 * LONGEST_OPENING, b"\0")
 
 
-def signature(trajectory: Trajectory) -> bytes:
-    """The MinHash signature, one byte a bin: TEXT_BINS for the observations, then ACTION_BINS for the actions."""
-    text = "\0".join([turn.observation for turn in trajectory.turns]).encode().ljust(_SHINGLE)
+def signatures(trajectories: Sequence[Trajectory]) -> np.ndarray:
+    """Each one's MinHash signature, one byte a bin: TEXT_BINS for the observations, then ACTION_BINS for the actions.
+
+    They are computed together, since NumPy's overhead would be most of a short trajectory's time.
+    """
+    texts = ["\0".join([turn.observation for turn in each.turns]).encode().ljust(_SHINGLE) for each in trajectories]
+    ends, text = np.cumsum([len(each) for each in texts]), b"".join(texts)
     words = np.ndarray(len(text) - 7, "<u8", text, strides=(1,))
-    least = np.full(TEXT_BINS, _EMPTY)
+    least = np.full((len(texts), TEXT_BINS), _EMPTY)
     # One hash a shingle: its top bits choose the bin ("one permutation hashing").
     for start in range(0, len(words) - 8, _BLOCK):
         block = words[start : start + _BLOCK + 8]
         hashes = _mixed(block[:-8] * _ODD[0] + block[8:])
-        np.minimum.at(least, (hashes >> 58).view(np.int64), hashes)
-    # A short text leaves bins empty, which would all match. Each borrows from the next full one.
-    full = (least != _EMPTY).nonzero()[0]
-    if len(full) < TEXT_BINS:
-        least = _mixed(least[full[full.searchsorted(_BINS) % len(full)]] + _BINS.view(np.uint64))
-    actions = [crc32(turn.action.encode()) << 32 | index for index, turn in enumerate(trajectory.turns)]
-    least_actions = (_mixed(np.array(actions, np.uint64))[:, None] * _ODD[2:]).min(axis=0)
-    return (np.concatenate([least, least_actions]) >> 24).astype(np.uint8).tobytes()
+        rows = np.repeat(np.arange(len(texts)), np.diff(ends.clip(start, start + len(hashes)), prepend=start))
+        bins = rows * TEXT_BINS + (hashes >> 58).view(np.int64)
+        hashes[np.arange(start, start + len(hashes)) + _SHINGLE > ends[rows]] = _EMPTY  # it runs into the next text
+        np.minimum.at(least.reshape(-1), bins, hashes)
+    # A short text leaves bins empty, which would all match. Each borrows from the next full one, going round.
+    full = least != _EMPTY
+    later = np.where(full, _BINS, full.argmax(1)[:, None] + TEXT_BINS)
+    lenders = np.minimum.accumulate(later[:, ::-1], axis=1)[:, ::-1] % TEXT_BINS
+    borrowed = _mixed(np.take_along_axis(least, lenders, 1) + _BINS.view(np.uint64))
+    least = np.where(full.all(1, keepdims=True), least, borrowed)
+    actions = [
+        crc32(turn.action.encode()) << 32 | index for each in trajectories for index, turn in enumerate(each.turns)
+    ]
+    firsts = np.cumsum([0, *(len(each.turns) for each in trajectories[:-1])])
+    least_actions = np.minimum.reduceat(_mixed(np.array(actions, np.uint64))[:, None] * _ODD[2:], firsts)
+    return (np.hstack([least, least_actions]) >> 24).astype(np.uint8)
 
 
 def _mixed(values: np.ndarray) -> np.ndarray:

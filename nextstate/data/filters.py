@@ -39,7 +39,8 @@ def clean(trajectory: Trajectory, dropped: Counter[str]) -> str | None:
     The actions that stay are put in their canonical form.
     """
     for turn in (*trajectory.demonstrations, *trajectory.turns):
-        turn.action = canonical(turn.action)
+        if (action := canonical(turn.action)) != turn.action:
+            turn.action = action
     gui = trajectory.domain in _GUI
     if gui and any(_crashed(turn) for turn in trajectory.turns):
         return BROKEN

@@ -38,7 +38,7 @@ class Markup:
         self._escaped = re.compile(rf"({self._plain.pattern})\\")
 
     def escape(self, text: str) -> str:
-        return self._plain.sub(r"\g<0>\\", text)
+        return self._plain.sub(r"\g<0>\\", text) if self._plain.search(text) else text  # `sub` is slow to start
 
     def unescape(self, text: str) -> str:
         return self._escaped.sub(r"\1", text)

@@ -34,9 +34,18 @@ class Messages:
         self.template = system_prompt.resolve(template)
         self.markup = markup or Markup()
         self._spelled = canonical if respell else str
+        self._last_system: tuple[list[str], str] = [], ""
 
     def system(self, trajectory: Trajectory) -> str:
         """Task description, action space, initial state, demonstrations and simulation instruction."""
+        one = trajectory
+        parts = [one.domain, one.action_space, one.initial_state, one.instruction]
+        parts += [repr(one.tools), *map(repr, one.demonstrations)]  # a copy, in which 1 is not True and order counts
+        if (last := self._last_system)[0] != parts:  # neighbouring trajectories mostly start alike
+            last = self._last_system = parts, self._system(trajectory)
+        return last[1]
+
+    def _system(self, trajectory: Trajectory) -> str:
         escape = self.markup.escape
         return system_prompt.render(
             self.template,

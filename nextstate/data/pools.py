@@ -5,6 +5,8 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 
+import numpy as np
+
 from nextstate.data.redaction import numbered_placeholders
 from nextstate.data.settings import POOLS, Pool, PoolShares
 from nextstate.data.trajectory import Trajectory
@@ -15,18 +17,22 @@ _CANDIDATES = 2000
 
 def task_hash(trajectory: Trajectory) -> int:
     """Hash the agent's goal, ignoring case, spacing and the redaction key, or the trajectory's id if it has no goal."""
-    return text_digest(" ".join(numbered_placeholders(trajectory.task).casefold().split()) or trajectory.id)
+    task = trajectory.task and " ".join(numbered_placeholders(trajectory.task).casefold().split())
+    return text_digest(task or trajectory.id)
 
 
 def pool_of(task: int, shares: PoolShares) -> Pool:
     """The test pool takes the lowest hashes, so it stays as it is when the training pools trade shares."""
+    return pools_of(np.array([task], np.uint64), shares)[0]
+
+
+def pools_of(tasks: np.ndarray, shares: PoolShares) -> list[Pool]:
     used = [pool for pool in POOLS if getattr(shares, pool)]
-    position = task / 2**64 * sum(getattr(shares, pool) for pool in used)
-    for pool in used:
+    position, passed = tasks / 2.0**64 * sum(getattr(shares, pool) for pool in used), np.zeros(len(tasks), int)
+    for pool in used[:-1]:
         position -= getattr(shares, pool)
-        if position < 0:
-            break
-    return pool
+        passed += position >= 0
+    return [used[count] for count in passed.tolist()]
 
 
 def validation_start(tasks: Iterable[int], shares: PoolShares, part: float) -> int:

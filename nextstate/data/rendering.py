@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Self
 
 import jinja2
@@ -37,7 +38,7 @@ _PROBE = Trajectory(
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class History:
     """A whole trajectory without reasoning: a CPT document, and the trunk of every prompt."""
 
@@ -63,6 +64,13 @@ class Renderer:
         if len(glue) != len(roles) + 1:
             raise UserError("the chat template drops or repeats messages; give the tokenizer another template")
         self._before_system, self._before_first, before_answer, after_answer, before_reply = glue
+        # A tokenizer first cuts its text at control tokens, so cutting at one of those changes no token.
+        firm = [
+            token.content
+            for token in tokenizer.added_tokens_decoder.values()
+            if token.special and not (token.lstrip or token.single_word or token.normalized)
+        ]
+        self._boundary = max((word for word in firm if word in self._before_first), key=len, default="")
         ends = [word for word in added if after_answer.lstrip().startswith(word)]
         if not ends:
             raise UserError("the chat template ends a reply with no special token, so sampling could not stop")
@@ -117,24 +125,33 @@ class Renderer:
     def history(self, trajectory: Trajectory) -> History:
         return self.histories([trajectory])[0]
 
+    def texts(self, trajectory: Trajectory) -> list[str]:
+        """The texts to tokenise: for each turn, all up to the end of its action, and its answer."""
+        texts, before = [], self._before_system + self.messages.system(trajectory) + self._before_first
+        for turn in trajectory.turns:
+            texts += [before + self.messages.user(turn), self.messages.assistant(turn) + self._end]
+            before = self._before_next
+        return texts
+
     def histories(self, trajectories: Sequence[Trajectory]) -> list[History]:
-        """Many trajectories in one call to the tokenizer."""
-        texts = []
+        """Many trajectories in one call to the tokenizer. A text that repeats, as a system prompt does, goes once."""
+        split = []
         for trajectory in trajectories:
-            before = self._before_system + self.messages.system(trajectory) + self._before_first
-            for turn in trajectory.turns:
-                texts += [before + self.messages.user(turn), self.messages.assistant(turn) + self._end]
-                before = self._before_next
-        pieces = iter(self.encode_all(texts))
-        histories = [History([], [], []) for _ in trajectories]
-        for trajectory, history in zip(trajectories, histories, strict=True):
-            for _ in trajectory.turns:
-                history.tokens.extend(next(pieces))
-                history.asked.append(len(history.tokens))
-                history.tokens.extend(self.cues[False])
-                start = len(history.tokens)
-                history.tokens.extend(next(pieces))
-                history.answers.append((start, len(history.tokens)))
+            first, *rest = self.texts(trajectory) or [""]
+            cut = max(0, first.rfind(self._boundary)) if self._boundary else 0
+            split.append([first[:cut], first[cut:], *rest])
+        distinct = list(dict.fromkeys(chain.from_iterable(split)))
+        pieces, cue = dict(zip(distinct, self.encode_all(distinct), strict=True)), self.cues[False]
+        histories = []
+        for texts in split:
+            tokens, asked, answers = [*pieces[texts[0]]], [], []
+            for place in range(2, len(texts), 2):
+                tokens += pieces[texts[place - 1]]
+                asked.append(end := len(tokens))
+                tokens += cue
+                tokens += pieces[texts[place]]
+                answers.append((end + len(cue), len(tokens)))
+            histories.append(History(tokens, asked, answers))
         return histories
 
     def prompt(self, history: History, turn: int, reasoning: bool, logged: str = "") -> list[int]:

@@ -63,7 +63,7 @@ class Trajectory(BaseModel):
 
     def to_line(self) -> bytes:
         """One line of a trajectory file. Fields at their defaults are left out, but never the version."""
-        body = self.model_dump_json(exclude_defaults=True).encode()
+        body = self.__pydantic_serializer__.to_json(self, exclude_defaults=True)
         return b'{"version":%d,%s\n' % (self.version, body[1:])
 
 

@@ -18,6 +18,7 @@ from nextstate.endpoint.reply import ContextFull, RequestFailed, RequestRejected
 from nextstate.inference.futures import awaited
 from nextstate.inference.generator import Delta, Generation, GenerationRequest, Generator
 from nextstate.serving.gate import read_body
+from nextstate.serving.listener import MOST_TURNS
 from nextstate.serving.refusal import Refusal
 
 Pieces = AsyncGenerator[Delta | Generation, None]
@@ -53,7 +54,7 @@ class _StreamOptions(BaseModel):
 class ChatRequest(BaseModel):
     model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
-    messages: list[ChatMessage] = Field(min_length=1)
+    messages: list[ChatMessage] = Field(min_length=1, max_length=2 * MOST_TURNS)
     temperature: float = Field(0.0, ge=0, le=2)
     top_p: float = Field(1.0, gt=0, le=1)
     seed: int | None = None

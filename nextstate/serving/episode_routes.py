@@ -10,13 +10,14 @@ from nextstate.data.actions import Action
 from nextstate.data.trajectory import Turn
 from nextstate.serving.episodes import EpisodeOptions, Episodes, provenance
 from nextstate.serving.gate import read_body
+from nextstate.serving.listener import MOST_TURNS
 from nextstate.serving.refusal import Refusal
 from nextstate.settings import Settings
 from nextstate.simulator.episode import Episode
 
 
 class _NewEpisode(EpisodeOptions):
-    turns: list[Turn] = Field(default_factory=list)
+    turns: list[Turn] = Field(default_factory=list, max_length=MOST_TURNS)
     """A history to go on from."""
 
 
@@ -43,10 +44,11 @@ def episode_routes(episodes: Episodes) -> APIRouter:
     def describe(name: str) -> dict[str, Any]:
         """Only what the agent may see."""
         episode = episodes.get(name)
-        start = episode.trajectory.model_dump(include={"domain", "initial_state", "action_space"})
         return {
             "id": name,
-            **start,
+            "domain": episode.domain,
+            "initial_state": episode.opening.initial_state,
+            "action_space": episode.opening.action_space,
             "tools": episodes.tools_of(episode),
             "seed": episode.seed,
             "turns": len(episode.turns),

@@ -12,7 +12,7 @@ from pydantic import Field, field_validator
 
 from nextstate.data.trajectory import Turn
 from nextstate.envs.mcp.structured import OUTPUT_SCHEMA
-from nextstate.serving.listener import Limits
+from nextstate.serving.listener import MOST_TURNS, Limits
 from nextstate.serving.refusal import Refusal
 from nextstate.settings import Settings
 from nextstate.simulator.episode import Episode, PredictedTurn
@@ -28,7 +28,7 @@ class EpisodeOptions(Settings):
     hidden_state: str = ""
     action_space: str | None = None
     tools: list[dict[str, Any]] | None = None
-    demonstrations: list[Turn] = Field(default_factory=list)
+    demonstrations: list[Turn] = Field(default_factory=list, max_length=MOST_TURNS)
     controls: list[str] = Field(default_factory=list, max_length=16)
     temperature: float = Field(0.0, ge=0, le=2)
     seed: int = 0
@@ -81,12 +81,12 @@ class Episodes:
 
     def tools_of(self, episode: Episode) -> list[dict[str, Any]]:
         """The server's tools, unless the episode was opened with its own."""
-        own = episode.trajectory.tools
+        own = episode.opening.tools
         return list(self.tools) if self.tools and own == self._usual_tools else own
 
     @cached_property
     def _usual_tools(self) -> list[dict[str, Any]]:
-        return self.simulator.episode(**dict(self.defaults)).trajectory.tools
+        return self.simulator.episode(**dict(self.defaults)).opening.tools
 
     def add(self, episode: Episode) -> str:
         """Returns its id, which cannot be guessed."""

@@ -8,6 +8,8 @@ from ipaddress import ip_address
 from nextstate.errors import UserError
 
 KEY_VARIABLE = "NEXTSTATE_SERVE_API_KEY"
+MOST_TURNS = 10_000
+"""In one request. Each turn costs Python's time, during which no other client is served."""
 
 
 def is_loopback(host: str) -> bool:

@@ -79,8 +79,7 @@ class Episode(Environment):
         self.seed = seed
         self._turns: list[Turn] = []
         self._forgotten = [0]  # before each turn, and now
-        start = self._start
-        return Opening(start.initial_state, start.action_space, start.instruction, start.tools, dict(start.meta))
+        return self.opening
 
     def step(self, action: Action, instruction: str = "") -> str:
         """Act, and return the predicted observation. `instruction` steers this turn alone."""
@@ -135,6 +134,12 @@ class Episode(Environment):
     def close(self) -> None:
         """Let go of the model's state."""
         self._states = []
+
+    @property
+    def opening(self) -> Opening:
+        """What `reset` returns."""
+        start = self._start
+        return Opening(start.initial_state, start.action_space, start.instruction, start.tools, dict(start.meta))
 
     @property
     def turns(self) -> tuple[Turn, ...]:

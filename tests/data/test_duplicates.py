@@ -1,3 +1,5 @@
+from zlib import crc32
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,7 @@ from tests.data.episodes import episode, trajectory, words
 
 
 def signatures(trajectories):
-    return np.array([list(duplicates.signature(one)) for one in trajectories], np.uint8)
+    return duplicates.signatures(list(trajectories))
 
 
 def shingles(text):
@@ -25,11 +27,31 @@ def test_signatures_estimate_the_true_jaccard_similarity(common, own):
     assert abs(np.mean(errors)) < 0.03
 
 
-def test_blocks_do_not_change_a_signature(monkeypatch):
-    one = trajectory(("a", words(0, 40)))
-    whole = duplicates.signature(one)
-    monkeypatch.setattr(duplicates, "_BLOCK", 7)
-    assert duplicates.signature(one) == whole
+def plain_signature(one):
+    odd = duplicates._ODD.tolist()
+
+    def mixed(value):
+        for factor in odd[:2]:
+            value = (value % 2**64 ^ value % 2**64 >> 32) * factor % 2**64
+        return value
+
+    text, least = "\0".join(turn.observation for turn in one.turns).encode().ljust(16), {}
+    for shingle in shingles(text):
+        value = mixed(int.from_bytes(shingle[:8], "little") * odd[0] + int.from_bytes(shingle[8:], "little"))
+        least[value >> 58] = min(value, least.get(value >> 58, value))
+    lent = [least[min(least, key=lambda full: (full - place) % TEXT_BINS)] for place in range(TEXT_BINS)]
+    bins = lent if len(least) == TEXT_BINS else [mixed(value + place) for place, value in enumerate(lent)]
+    actions = [mixed(crc32(turn.action.encode()) << 32 | place) for place, turn in enumerate(one.turns)]
+    bins += [min(action * factor % 2**64 for action in actions) for factor in odd[2:]]
+    return [value >> 24 & 255 for value in bins]
+
+
+@pytest.mark.parametrize("block", [7, 1 << 18])
+def test_signatures_in_batches_and_blocks_equal_the_plain_ones(block, monkeypatch):
+    monkeypatch.setattr(duplicates, "_BLOCK", block)
+    sizes = [(0,), (1, 0), (200,), (2, 3, 4), (0, 0), (40,)]
+    batch = [trajectory((f"a{size}", words(size, size)) for size in each) for each in sizes]
+    assert signatures(batch).tolist() == list(map(plain_signature, batch))
 
 
 def test_banding_finds_what_comparing_all_pairs_finds():

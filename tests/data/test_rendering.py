@@ -44,6 +44,15 @@ def renderer(request, base_run):
     return Renderer(tokenizer)
 
 
+def test_histories_in_a_batch_equal_their_whole_texts_tokenised_alone(renderer):
+    starts = [{}, {}, {"tools": [{"name": "a", "x": 1}]}, {"tools": [{"name": "a", "x": True}]}, {"instruction": "b "}]
+    batch = [TRAJECTORY.model_copy(update=start | {"turns": TRAJECTORY.turns[n:]}) for n, start in enumerate(starts)]
+    for trajectory, history in zip(batch, renderer.histories(batch), strict=True):
+        pieces = list(map(renderer.encode, renderer.using("full").texts(trajectory)))
+        pairs = zip(pieces[::2], pieces[1::2], strict=True)
+        assert history.tokens == [token for asked, answer in pairs for token in asked + renderer.cues[False] + answer]
+
+
 def test_prompts_equal_the_chat_templates_own_and_those_of_training(renderer):
     history = renderer.history(TRAJECTORY)
     for turn, sample in enumerate(turn_samples(TRAJECTORY, renderer)):

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from functools import lru_cache
 from hashlib import sha256
 from itertools import accumulate
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from nextstate.checksums import CHECKSUMS, Damaged, verify_folder
 from nextstate.data.filters import MIN_TURNS, TOO_SHORT
 from nextstate.data.loss_mask import loss_mask
 from nextstate.data.messages import Template
-from nextstate.data.pools import pool_of, task_hash
+from nextstate.data.pools import pools_of
 from nextstate.data.preparation.jobs import Tick, hash_files
 from nextstate.data.preparation.scan import EXACT, NEAR, Chunk
 from nextstate.data.prepared import CRC, CUT_TURNS, UNFIT_TRAJECTORIES, Account, External, Part, document_crc, stamp_of
@@ -87,10 +88,15 @@ def encode_trajectories(
     tick: Tick,
 ) -> None:
     """Held-out tasks whose hash is `validation_start` or more go to the validation pool."""
-    encoder, remaining = _Encoder(settings, tokenizer), iter(verdicts.tolist())
+    encoder, tasks = _Encoder(settings, tokenizer), chunk.column("task").view("<u8")[:, 0]
+    pools: list[Pool] = [
+        "validation" if pool == "test" and task >= validation_start else pool
+        for pool, task in zip(pools_of(tasks, settings.pools), tasks.tolist(), strict=True)
+    ]
+    remaining = zip(verdicts.tolist(), pools, strict=True)
     for lines in _batches(chunk, tick):
-        admitted = [row for line in lines if (row := encoder.admit(line, next(remaining), validation_start))]
-        histories = encoder.renderer.histories([encoder.within_reach(trajectory) for trajectory, _, _ in admitted])
+        admitted = [row for line in lines if (row := encoder.admit(line, *next(remaining)))]
+        histories = encoder.renderer.histories([encoder.within_reach(each, line) for each, _, line in admitted])
         for row, history in zip(admitted, histories, strict=True):
             encoder.add_trajectory(*row, history, seed)
     encoder.write(folder)
@@ -116,25 +122,26 @@ class _Encoder:
         self.domains: dict[Pool, Counter[str]] = defaultdict(Counter)
         self.corpora: dict[str, list[Document]] = defaultdict(list)
 
-    def admit(self, line: bytes, verdict: int, validation_start: int) -> tuple[Trajectory, Pool, bytes] | None:
-        trajectory = Trajectory.model_validate_json(line)
-        task = task_hash(trajectory)
-        pool, reason = pool_of(task, self.settings.pools), _DUPLICATES.get(verdict)
+    def admit(self, line: bytes, verdict: int, pool: Pool) -> tuple[Trajectory, Pool, bytes] | None:
+        trajectory, reason = Trajectory.model_validate_json(line), _DUPLICATES.get(verdict)
         if verdict > 0:
             trajectory.demonstrations, trajectory.turns = trajectory.turns[:verdict], trajectory.turns[verdict:]
             self.account.count("few-shot turns, now demonstrations", 0, verdict)
             line, reason = trajectory.to_line(), TOO_SHORT if len(trajectory.turns) < MIN_TURNS else None
-        if trajectory.simulated and pool == "test":
+        if trajectory.simulated and pool in ("test", "validation"):
             reason = reason or "simulated, with a task of the test pool"
         if reason:
             self.account.count(reason, 1, len(trajectory.turns))
             return None
-        return trajectory, "validation" if pool == "test" and task >= validation_start else pool, line
+        return trajectory, pool, line
 
-    def within_reach(self, trajectory: Trajectory) -> Trajectory:
+    def within_reach(self, trajectory: Trajectory, line: bytes) -> Trajectory:
         """Without the turns that cannot fit even as the longest tokens. Tokenising takes 100 times a text's memory."""
+        most = self.settings.max_tokens * self.renderer.longest_token
+        if len(line) <= most:
+            return trajectory
         sizes = accumulate(len(turn.state) + len(turn.action) + len(turn.observation) for turn in trajectory.turns)
-        reach = bisect_right(list(sizes), self.settings.max_tokens * self.renderer.longest_token)
+        reach = bisect_right(list(sizes), most)
         return (
             trajectory
             if reach == len(trajectory.turns)
@@ -142,7 +149,7 @@ class _Encoder:
         )
 
     def add_trajectory(self, trajectory: Trajectory, pool: Pool, line: bytes, history: History, seed: int) -> None:
-        fit = bisect_right(history.answers, self.settings.max_tokens, key=lambda span: span[1])
+        fit = bisect_right(history.answers, self.settings.max_tokens, key=itemgetter(1))
         if not fit:
             self.account.count(UNFIT_TRAJECTORIES, 1, len(trajectory.turns))
             return
@@ -158,14 +165,15 @@ class _Encoder:
         self.account.tokens[pool] += length
         if pool != "cpt":
             return
-        mask, supervised = np.zeros(length, np.uint8), False
+        mask, supervised = bytearray(length), False
         for (start, end), (category, target) in zip(history.answers, loss_mask(trajectory, seed), strict=False):
             self.account.categories[category] += 1
             if target or not self.settings.loss_mask:
                 self.account.targets[category] += 1
-                mask[start:end] = supervised = True
+                mask[start:end], supervised = b"\1" * (end - start), True
         if supervised:
-            self.corpora[trajectory.domain].append((np.array(history.tokens[:length], self.dtype), mask))
+            tokens = np.fromiter(history.tokens, self.dtype, length)
+            self.corpora[trajectory.domain].append((tokens, np.frombuffer(mask, np.uint8)))
         else:
             self.account.targetless += 1
 

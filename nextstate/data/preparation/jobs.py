@@ -3,13 +3,14 @@
 A second run, or another machine on the same file system, skips folders that exist, and never uses stale output.
 """
 
+import gc
 import multiprocessing
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from hashlib import file_digest
@@ -45,6 +46,17 @@ def hash_files(files: Sequence[Path]) -> str:
     return key_of(digests)
 
 
+@contextmanager
+def rare_collections() -> Iterator[None]:
+    """Let a batch's objects die before the garbage collector looks at them. Otherwise it takes a third of the time."""
+    young, *older = gc.get_threshold()
+    gc.set_threshold(young and max(young, 200_000), *older)
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, *older)
+
+
 @dataclass(frozen=True)
 class CachedJob:
     folder: Path
@@ -59,7 +71,7 @@ class CachedJob:
         lock = FileLock(self.folder.with_name(f".{self.folder.name}.lock"), timeout=-1 if patient else 0)
         with suppress(Timeout), lock:
             if not self.folder.exists():
-                with atomic_path(self.folder) as scratch:
+                with atomic_path(self.folder) as scratch, rare_collections():
                     scratch.mkdir()
                     self.build(scratch, tick)
                     write_checksums(scratch)

@@ -17,7 +17,7 @@ from pydantic import BaseModel
 from pydantic_core import from_json, to_json
 
 from nextstate.atomic import publish
-from nextstate.data.duplicates import Benchmark, few_shot_turns, first_equal, near_duplicates, prefix_hashes, signature
+from nextstate.data.duplicates import Benchmark, few_shot_turns, first_equal, near_duplicates, prefix_hashes, signatures
 from nextstate.data.filters import clean
 from nextstate.data.importers.sources import ImportOptions, Source, Tally, read
 from nextstate.data.knowledge import read_documents
@@ -31,10 +31,10 @@ CHUNK_BYTES = 48 << 20
 """Above the size of a source's parts, so that only a file that cannot be split gives several chunks."""
 SCAN = "scan.json"
 _BENCHMARK = "benchmark.json"
-_TICK = 64
+_BATCH_BYTES = 1 << 16
 
-_Row = tuple[bytes, dict[str, bytes]]
-"""A line, and its bytes in each column of hashes."""
+_Row = tuple[bytes, Trajectory | None]
+"""A line, and the trajectory that it holds, if it is no document."""
 
 
 class Chunk(BaseModel):
@@ -95,19 +95,26 @@ def scan_trajectories(sources: list[Source], simulated: bool, benchmark: Path | 
                 if reason := rejection(trajectory):
                     account.count(reason, 1, len(trajectory.turns))
                 else:
-                    yield trajectory.to_line(), _hashes(trajectory)
+                    yield trajectory.to_line(), trajectory
         account.turns.update(dropped)
 
     _write(rows(), account, folder, tick)
 
 
-def _hashes(trajectory: Trajectory) -> dict[str, bytes]:
-    exact, openings = prefix_hashes(trajectory)
+def _hashes(trajectories: list[Trajectory]) -> dict[str, bytes]:
+    """These trajectories' rows of each column."""
+    exact, openings = zip(*map(prefix_hashes, trajectories), strict=True)
     # Our own recorder and simulator put no examples among the turns, so an opening that they repeat is real.
-    if trajectory.source == "recorded" or trajectory.simulated or trajectory.demonstrations:
-        openings = bytes(len(openings))
-    task = task_hash(trajectory).to_bytes(8, "little")
-    return {"exact": exact, "task": task, "openings": openings, "signature": signature(trajectory)}
+    suspect = [
+        bytes(len(opening)) if each.source == "recorded" or each.simulated or each.demonstrations else opening
+        for each, opening in zip(trajectories, openings, strict=True)
+    ]
+    return {
+        "exact": b"".join(exact),
+        "task": np.array([task_hash(each) for each in trajectories], "<u8").tobytes(),
+        "openings": b"".join(suspect),
+        "signature": signatures(trajectories).tobytes(),
+    }
 
 
 def _episodes_digest(folder: Path) -> bytes:
@@ -142,7 +149,7 @@ def keep_earlier_scans(folders: list[Path]) -> None:
 def scan_documents(sources: list[Source], folder: Path, tick: Tick) -> None:
     account = Account()
     texts = (text for source in sources for text in read_documents(source, account.imported))
-    _write(((to_json(text) + b"\n", {}) for text in texts), account, folder, tick)
+    _write(((to_json(text) + b"\n", None) for text in texts), account, folder, tick)
 
 
 def _write(rows: Iterable[_Row], account: Account, folder: Path, tick: Tick) -> None:
@@ -155,15 +162,19 @@ def _write(rows: Iterable[_Row], account: Account, folder: Path, tick: Tick) -> 
         count = size = 0
         with (folder / chunk.lines).open("wb") as file:
             while row and size < CHUNK_BYTES:
-                line, hashes = row
-                for name, value in (*hashes.items(), ("offset", size.to_bytes(8, "little"))):
+                batch, offsets, end = list[_Row](), [], min(size + _BATCH_BYTES, CHUNK_BYTES)
+                while row and size < end:
+                    batch.append(row)
+                    offsets.append(size)
+                    size, row = size + len(row[0]), next(rows, None)
+                trajectories = [each for _, each in batch if each is not None]
+                hashes = _hashes(trajectories) if trajectories else {}
+                for name, value in (*hashes.items(), ("offset", np.array(offsets, "<u8").tobytes())):
                     columns[name] += value
-                file.write(line)
-                content.update(line)
-                count, size = count + 1, size + len(line)
-                if count % _TICK == 0:
-                    tick(_TICK)
-                row = next(rows, None)
+                file.write(lines := b"".join([line for line, _ in batch]))
+                content.update(lines)
+                count += len(batch)
+                tick(len(batch))
         arrays = {name: np.frombuffer(column, np.uint8) for name, column in columns.items()}
         np.savez(folder / chunk.prefix, **arrays)  # type: ignore[arg-type]
         chunks.append(chunk.model_copy(update={"count": count, "size": size, "content": content.hexdigest()}))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pydantic import ValidationError
-from pydantic_core import PydanticSerializationError
+from pydantic_core import PydanticSerializationError, to_json
 
 from nextstate.data.importers.format import Context, LogFormat
 from nextstate.data.importers.records import BadRecord, dig
@@ -20,7 +20,7 @@ def _is_trajectory(record: Any, context: Context) -> bool:
 def _convert(record: Any, context: Context) -> list[Trajectory]:
     try:
         trajectory = Trajectory.model_validate(record)
-        trajectory.to_line()  # validation lets half of a surrogate pair through, and writing does not
+        to_json(record)  # validation lets half of a surrogate pair through, and writing does not
     except ValidationError as error:
         raise BadRecord(describe_invalid(error)) from None
     except PydanticSerializationError:
