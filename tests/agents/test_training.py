@@ -137,7 +137,11 @@ def blocks(language):
     return re.findall(rf"```{language}\n(.*?)```", MANUAL, re.DOTALL)
 
 
-@pytest.mark.parametrize("line", "".join(blocks("bash")).splitlines())
+COMMANDS = "".join(blocks("bash")).splitlines()
+(FROM_LOGS,) = [line for line in COMMANDS if "--logs" in line]
+
+
+@pytest.mark.parametrize("line", [line for line in COMMANDS if line != FROM_LOGS])
 def test_the_manuals_commands(line, base_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(base_run / "sft" / "model", "runs/quickstart")
@@ -181,20 +185,22 @@ def test_mistakes_are_explained(words, message, tmp_path, monkeypatch):
 def test_an_agent_trains_from_logs_alone_and_unsure_episodes_earn_nothing(drilled, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     look = Turn(action='{"name": "get_order", "arguments": {"id": "A1"}}', observation='{"id": "A1", "paid": true}')
-    write_trajectories(tmp_path / "logs.jsonl", [Trajectory(id=str(n), domain="shop", turns=[look]) for n in range(3)])
+    monkeypatch.chdir(tmp_path)
+    write_trajectories(Path("logs/a.jsonl"), [Trajectory(id=str(n), domain="shop", turns=[look]) for n in range(3)])
     unlogged = {"action": look.action.replace("A1", "B7"), "contains": "B7"}
     task = {"version": 1, "domain": "shop", "turns": 1, "checks": [unlogged]}
     rows = [task | {"goal": f"Delete oak{n}.txt", "split": ("train", "test")[n % 2]} for n in range(4)]
     (tmp_path / "tasks.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
     def train(name, *flags):
-        words = ["train-agent", "none", "--logs", tmp_path / "logs.jsonl", "--tasks", tmp_path / "tasks.jsonl"]
+        words = shlex.split(FROM_LOGS)[1:]  # of a flag that is given again, the last counts
         words += ["--agent", drilled, "--set", "steps=1", "--set", "prompts=1", "--set", "group=2", *flags]
         result = CliRunner().invoke(app, [*map(str, words), "--out", str(tmp_path / name)])
         assert "Not checked in reality" in result.output, result.output
         return json.loads((tmp_path / name / "report.json").read_text())
 
-    guessing, strict = train("guessing"), train("strict", "--min-confidence", 0.7)
+    guessing, strict = train("guessing", "--min-confidence", 0), train("strict", "--set", "lora_rank=2")
     assert (guessing["checked_in_reality"], "after" in guessing) == (False, False)
     assert (guessing["training"]["solved"], guessing["training"]["failed"]) == (2, 0)
+    assert Path("strict/adapter/adapter_model.safetensors").exists()
     assert (strict["training"]["solved"], strict["training"]["failed"]) == (0, 2)

@@ -50,7 +50,7 @@ def plain_signature(one):
 def test_signatures_in_batches_and_blocks_equal_the_plain_ones(block, monkeypatch):
     monkeypatch.setattr(duplicates, "_BLOCK", block)
     sizes = [(0,), (1, 0), (200,), (2, 3, 4), (0, 0), (40,)]
-    batch = [trajectory((f"a{size}", words(size, size)) for size in each) for each in sizes]
+    batch = [trajectory(*[(f"a{size}", words(size, size)) for size in each]) for each in sizes]
     assert signatures(batch).tolist() == list(map(plain_signature, batch))
 
 

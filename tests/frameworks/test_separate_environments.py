@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 from nextstate.serving.episodes import EpisodeOptions
-from tests.chat_server import ChatServer, completion
+from tests.chat_server import ChatServer, Raw
 from tests.frameworks.airline import CANCEL, CANCELLED, READ, example, held
 from tests.scripted import Scripted
 from tests.serving.servers import history, serving, until
@@ -15,6 +15,12 @@ from tests.serving.servers import history, serving, until
 def run(command, variables):
     done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def streamed(finish_reason, **delta):
+    choice = {"index": 0, "delta": {"role": "assistant", **delta}, "finish_reason": finish_reason}
+    chunk = {"id": "1", "object": "chat.completion.chunk", "created": 0, "model": "my-agent", "choices": [choice]}
+    return Raw(200, f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n", {"Content-Type": "text/event-stream"})
 
 
 def test_openenvs_clients_play_the_airline_and_a_simulator_of_text(airline, framework, workspace):
@@ -27,6 +33,7 @@ def test_openenvs_clients_play_the_airline_and_a_simulator_of_text(airline, fram
 
 def test_verifiers_plays_the_airline_and_keeps_its_episode_when_it_reconnects(airline, framework, workspace):
     """The first rollout cancels, meets a failure of the simulator, and reads. The second only reads."""
+    # verifiers installs its agent's program with uv, so the first run needs the package index.
     plans = iter([[CANCEL, ("calculate", {"expression": "1 + 1"}), READ], [READ]])
     plan, results = [], []
 
@@ -35,11 +42,11 @@ def test_verifiers_plays_the_airline_and_keeps_its_episode_when_it_reconnects(ai
             plan[:] = next(plans)
         if len(seen) == len(plan):
             results.append(seen)
-            return completion("Done.")
+            return streamed("stop", content="Done.")
         name, arguments = plan[len(seen)]
-        call = {"id": f"call-{len(seen)}", "type": "function"}
+        call = {"index": 0, "id": f"call-{len(seen)}", "type": "function"}
         call["function"] = {"name": name, "arguments": json.dumps(arguments)}
-        return completion(None, "tool_calls", tool_calls=[call])
+        return streamed("tool_calls", tool_calls=[call])
 
     (folder, variables), before = framework("vf-eval"), held(airline)
     with ChatServer(agent) as model:
