@@ -1,5 +1,7 @@
 """Tiny models of the real architecture, ours and transformers', with the same weights."""
 
+from copy import deepcopy
+
 import numpy as np
 import torch
 
@@ -74,3 +76,32 @@ def assert_same_gradients(ours, theirs, tolerance=1e-3):
     for name, expected in theirs.items():
         assert expected.norm() > 0, name
         assert (ours[name] - expected).norm() <= tolerance * expected.norm(), name
+
+
+_LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_EXPERTS = {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+# Between them, every option of `Variant`. Token 5 pads, and the tests' sequences hold it.
+FAMILIES = {
+    "llama": ("llama", {"tie_word_embeddings": True, "pad_token_id": 5}),
+    "llama3": ("llama", {"rope_scaling": _LLAMA3 | {"original_max_position_embeddings": 64}, "attention_bias": True}),
+    "qwen2": ("qwen2", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
+    "qwen3": ("qwen3", {"head_dim": 16, "rope_theta": 1e6}),
+    "qwen3-moe": ("qwen3_moe", _EXPERTS | {"norm_topk_prob": True}),
+    "qwen3-moe-unnormalised": ("qwen3_moe", _EXPERTS),
+}
+
+
+def save_family(name, folder, **more):
+    """Written by transformers, with norms and biases moved from their starting values."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    sizes = {"vocab_size": CONFIG.vocab_size, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.2, "eos_token_id": 0}
+    kind, options = FAMILIES[name]
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **deepcopy(sizes | options | more)))
+    for parameter in model.parameters():
+        if parameter.ndim == 1 or not parameter.abs().sum(-1).all():
+            parameter.data += 0.2 * torch.randn(parameter.shape)
+    model.save_pretrained(folder)
+    return folder

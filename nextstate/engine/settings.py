@@ -118,13 +118,14 @@ def check_layout(parallel: ParallelSettings, stage: StageSettings, config: Model
     if parallel.shard % parallel.expert:
         raise UserError(f"parallel.expert={parallel.expert} must divide parallel.shard={parallel.shard}")
     if parallel.expert > 1 and not (config and config.num_experts):
-        raise UserError("parallel.expert needs a Qwen3.5 model with experts; set it to 1")
+        raise UserError("parallel.expert needs a Qwen3.5 or Qwen3-MoE model with experts; set it to 1")
     if parallel.context > 1 and not config:
-        raise UserError("parallel.context needs a Qwen3.5 model; set it to 1")
+        raise UserError("parallel.context needs a Qwen3.5, Qwen3, Qwen2 or Llama model; set it to 1")
     if config and config.num_experts % parallel.expert:
         raise UserError(f"parallel.expert={parallel.expert} must divide the model's {config.num_experts} experts")
-    if config and (config.num_attention_heads % parallel.context or config.linear_num_value_heads % parallel.context):
+    value_heads = config.linear_num_value_heads if config and config.recurs else 0
+    if config and (config.num_attention_heads % parallel.context or value_heads % parallel.context):
         raise UserError(
-            f"parallel.context={parallel.context} must divide the model's {config.num_attention_heads} attention heads "
-            f"and its {config.linear_num_value_heads} Gated DeltaNet value heads"
+            f"parallel.context={parallel.context} must divide the model's {config.num_attention_heads} attention heads"
+            + (f" and its {value_heads} Gated DeltaNet value heads" if value_heads else "")
         )

@@ -1,7 +1,7 @@
 """A model's shape under the names of Qwen3.5's `config.json`, the released shapes, and the recipe's `[model]`."""
 
 import math
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, ValidationError, model_validator
 
@@ -10,6 +10,33 @@ from nextstate.settings import Settings
 
 MODEL_TYPES = {"qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"}
 _MOE_KEYS = ("num_experts", "num_experts_per_tok", "moe_intermediate_size", "shared_expert_intermediate_size")
+
+
+class RopeScaling(NamedTuple):
+    """Rotary frequencies are divided by `factor`: all of them or, given the other three, Llama 3's low ones."""
+
+    factor: float
+    low_freq_factor: float | None = None
+    high_freq_factor: float | None = None
+    original_max_position_embeddings: int | None = None
+
+
+class Variant(NamedTuple):
+    """The options in which the families in `families.py` differ. The defaults are Qwen3.5's."""
+
+    gated: bool = True
+    """A sigmoid gate on attention's output."""
+    normed_heads: bool = True
+    """An RMS norm on each query and key."""
+    norm_offset: float = 1.0
+    """A norm scales by its weight plus this."""
+    qkv_bias: bool = False
+    output_bias: bool = False
+    renormalised: bool = True
+    """The weights of a token's chosen experts sum to one."""
+    rope_scaling: RopeScaling | None = None
+    padding_token: int | None = None
+    """As in transformers, looking this token up gives its embedding no gradient."""
 
 
 class ModelConfig(Settings):
@@ -59,6 +86,15 @@ class ModelConfig(Settings):
     def states_context(self) -> bool:
         """If not, a model from scratch records `data.max_tokens` as its context."""
         return "max_position_embeddings" in self.model_fields_set
+
+    @property
+    def variant(self) -> Variant:
+        return Variant()
+
+    @property
+    def recurs(self) -> bool:
+        """Whether any layer is a Gated DeltaNet."""
+        return not all(map(self.attends, range(self.num_hidden_layers)))
 
     @property
     def rotary_dim(self) -> int:

@@ -35,7 +35,9 @@ def decoding_batch(model: HybridModel) -> DecodingBatch:
         for each in model.parameters()
     )
     hooked = any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
-    return FusedBatch(model) if plain and not hooked and _builds() else DecodingBatch(model)
+    return (
+        FusedBatch(model) if plain and not hooked and model.config.variant.gated and _builds() else DecodingBatch(model)
+    )
 
 
 @cache

@@ -1,4 +1,7 @@
-"""The model: three Gated DeltaNet layers to each gated-attention layer, each followed by experts or an MLP."""
+"""The model: Gated DeltaNet and attention layers, each followed by experts or an MLP.
+
+Qwen3.5 has three of the first to each of the second. The families in `families.py` have only attention.
+"""
 
 from collections.abc import Sequence
 
@@ -13,8 +16,12 @@ from nextstate.kernels.segments import Indices
 from nextstate.model.config import ModelConfig
 from nextstate.model.forest import Forest, ForestMixer, Mixer, Sample
 from nextstate.model.language_model import LanguageModel, Scores
-from nextstate.model.layers import MLP, GatedAttention, GatedDeltaNet, RMSNorm, Weight
+from nextstate.model.layers import MLP, Attention, GatedDeltaNet, RMSNorm, Weight
 from nextstate.model.moe import MixtureOfExperts, RouterTotals
+
+
+def _norm(config: ModelConfig) -> RMSNorm:
+    return RMSNorm(config.hidden_size, config.rms_norm_eps, config.variant.norm_offset)
 
 
 class Layer(nn.Module):
@@ -22,12 +29,12 @@ class Layer(nn.Module):
         super().__init__()
         self.attends = config.attends(index)
         if self.attends:
-            self.self_attn = GatedAttention(config, index)
+            self.self_attn = Attention(config, index)
         else:
             self.linear_attn = GatedDeltaNet(config, index)
         self.mlp = MixtureOfExperts(config) if config.num_experts else MLP(config.hidden_size, config.intermediate_size)
-        self.input_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
-        self.post_attention_layernorm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.input_layernorm = _norm(config)
+        self.post_attention_layernorm = _norm(config)
 
     def forward(
         self, x: Tensor, mixer: Mixer, multiplicity: Tensor | None, rows: Tensor | None
@@ -46,7 +53,7 @@ class Backbone(nn.Module):
         super().__init__()
         self.embed_tokens = Weight(config.vocab_size, config.hidden_size)
         self.layers = nn.ModuleList(Layer(config, index) for index in range(config.num_hidden_layers))
-        self.norm = RMSNorm(config.hidden_size, config.rms_norm_eps)
+        self.norm = _norm(config)
 
 
 class HybridModel(LanguageModel):
@@ -72,7 +79,9 @@ class HybridModel(LanguageModel):
         temperature: float = 1.0,
     ) -> Tensor | Scores:
         """Predict from `rows` (by default, from every token): the scores of `labels` if given, else fp32 logits."""
-        x = F.embedding(tokens, self.model.embed_tokens.weight).to(self.compute_dtype)
+        x = F.embedding(tokens, self.model.embed_tokens.weight, self.config.variant.padding_token).to(
+            self.compute_dtype
+        )
         routings = []
         for layer in self.model.layers:
             # Nothing reads the other rows after the last layer has mixed them.

@@ -1,7 +1,9 @@
-"""Gated DeltaNet, gated attention and their small parts. Parameter names are those of transformers' Qwen3.5.
+"""Gated DeltaNet, attention and their small parts. Parameter names are those of transformers.
 
 Weights are cast to the activations' dtype where they are used, so fp32 weights train with bf16 arithmetic.
 """
+
+import math
 
 import torch
 import torch.nn.functional as F
@@ -23,17 +25,19 @@ class Weight(nn.Module):
 
 
 class Linear(Weight):
-    def __init__(self, inputs: int, outputs: int):
+    def __init__(self, inputs: int, outputs: int, bias: bool = False):
         super().__init__(outputs, inputs)
+        self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight.to(x.dtype))
+        output = linear(x, self.weight.to(x.dtype))
+        return output if self.bias is None else output + self.bias.to(x.dtype)
 
 
 class RMSNorm(Weight):
     """Scales by `offset` + weight. Qwen3.5 stores each scale minus one, except in Gated DeltaNet's norm."""
 
-    def __init__(self, size: int, eps: float, offset: float = 1.0):
+    def __init__(self, size: int, eps: float, offset: float):
         super().__init__(size)
         self.eps, self.offset = eps, offset
 
@@ -79,27 +83,46 @@ class GatedDeltaNet(nn.Module):
         return self.out_proj(swiglu(self.in_proj_z(x), self.norm(output).flatten(1)))
 
 
-class GatedAttention(nn.Module):
+class Attention(nn.Module):
     def __init__(self, config: ModelConfig, layer: int):
         super().__init__()
-        self.layer, self.config = layer, config
-        hidden, width = config.hidden_size, config.head_dim
-        self.q_proj = Linear(hidden, config.num_attention_heads * 2 * width)  # each head's query, then its gate
-        self.k_proj = Linear(hidden, config.num_key_value_heads * width)
-        self.v_proj = Linear(hidden, config.num_key_value_heads * width)
-        self.o_proj = Linear(config.num_attention_heads * width, hidden)
-        self.q_norm = RMSNorm(width, config.rms_norm_eps)
-        self.k_norm = RMSNorm(width, config.rms_norm_eps)
+        self.layer, self.config, self.variant = layer, config, config.variant
+        hidden, width, variant = config.hidden_size, config.head_dim, config.variant
+        queries, keys = config.num_attention_heads * width, config.num_key_value_heads * width
+        self.q_proj = Linear(hidden, queries * (1 + variant.gated), variant.qkv_bias)  # a head's query, then its gate
+        self.k_proj = Linear(hidden, keys, variant.qkv_bias)
+        self.v_proj = Linear(hidden, keys, variant.qkv_bias)
+        self.o_proj = Linear(queries, hidden, variant.output_bias)
+        if variant.normed_heads:
+            self.q_norm = RMSNorm(width, config.rms_norm_eps, variant.norm_offset)
+            self.k_norm = RMSNorm(width, config.rms_norm_eps, variant.norm_offset)
 
     def forward(self, x: Tensor, mixer: Mixer) -> Tensor:
-        width, rotary = self.config.head_dim, self.config.rotary_dim
-        q, gate = self.q_proj(x).unflatten(1, (-1, 2, width)).unbind(2)  # [T, Hq, d] each
-        k, v = (project(x).unflatten(1, (-1, width)) for project in (self.k_proj, self.v_proj))
-        frequencies = 1 / self.config.rope_theta ** (torch.arange(0, rotary, 2, device=x.device).float() / rotary)
-        angles = mixer.positions[:, None, None] * frequencies
+        width = self.config.head_dim
+        q, k, v = (project(x).unflatten(1, (-1, width)) for project in (self.q_proj, self.k_proj, self.v_proj))
+        if self.variant.gated:
+            q, gate = q.unflatten(1, (-1, 2)).unbind(2)  # [T, Hq, d] each
+        if self.variant.normed_heads:
+            q, k = self.q_norm(q), self.k_norm(k)
+        angles = mixer.positions[:, None, None] * rotary_frequencies(self.config, x.device)
         cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
-        output = mixer.attend(self.layer, _rotate(self.q_norm(q), cos, sin), _rotate(self.k_norm(k), cos, sin), v)
-        return self.o_proj((output * gate.sigmoid()).flatten(1))
+        output = mixer.attend(self.layer, _rotate(q, cos, sin), _rotate(k, cos, sin), v)
+        return self.o_proj((output * gate.sigmoid() if self.variant.gated else output).flatten(1))
+
+
+def rotary_frequencies(config: ModelConfig, device: torch.device) -> Tensor:
+    """[rotary_dim / 2] The angle that each pair of channels turns by from one position to the next."""
+    rotary, scaling = config.rotary_dim, config.variant.rope_scaling
+    frequencies = 1 / config.rope_theta ** (torch.arange(0, rotary, 2, device=device).float() / rotary)
+    if scaling is None:
+        return frequencies
+    factor, low, high, context = scaling
+    if low is None or high is None or context is None:
+        return frequencies / factor
+    # Llama 3 keeps the frequencies that turn more than `high` times in its original context, and blends down to `low`.
+    turns = frequencies * (context / (2 * math.pi))
+    kept = ((turns - low) / (high - low)).clamp(0, 1) if high > low else (turns > low).float()
+    return (frequencies / factor).lerp(frequencies, kept)
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from nextstate.checksums import CHECKSUMS, Damaged, verify_folder
 from nextstate.errors import UserError
 from nextstate.model import checkpoint, lora
 from nextstate.model.config import MODEL_TYPES, RELEASED, ModelConfig
+from nextstate.model.families import family_config
 from nextstate.model.hybrid import HybridModel
 from nextstate.model.language_model import LanguageModel
 from nextstate.model.tensor_files import TensorFiles
@@ -84,8 +85,8 @@ def read_config(source: str | Path) -> dict[str, Any]:
 
 
 def hybrid_config(config: dict[str, Any]) -> ModelConfig | None:
-    """Parse a Qwen3.5 `config.json`. Returns None for any other architecture."""
-    return ModelConfig.from_hugging_face(config) if config.get("model_type") in MODEL_TYPES else None
+    """Parse the `config.json` of a model that runs on our layers. Returns None for any other."""
+    return ModelConfig.from_hugging_face(config) if config.get("model_type") in MODEL_TYPES else family_config(config)
 
 
 def skeleton(config: dict[str, Any]) -> LanguageModel:
@@ -105,14 +106,17 @@ def build(weights: Weights, frozen_dtype: torch.dtype = torch.float32) -> Langua
         if (stored := weights.buffer(name)) is not None:
             buffer.copy_(stored)
     if isinstance(weights, lora.Adapted):
-        with_adapters(model, weights.rank, weights.scale, frozen_dtype)
+        # Release 0.1.0 ran Qwen3-MoE on transformers' layers, where its adapters left the experts alone.
+        with_adapters(model, weights.rank, weights.scale, frozen_dtype, bool(weights.peft.get("target_parameters")))
     return model
 
 
-def with_adapters(model: LanguageModel, rank: int, scale: float, frozen_dtype: torch.dtype) -> None:
+def with_adapters(
+    model: LanguageModel, rank: int, scale: float, frozen_dtype: torch.dtype, experts: bool = True
+) -> None:
     """Add LoRA adapters, and cast the frozen weights to `frozen_dtype`, since they need no fp32 master copy."""
     _cast(model, frozen_dtype)
-    lora.add_lora(model, rank, scale)
+    lora.add_lora(model, rank, scale, experts)
 
 
 def allocate(module: torch.nn.Module, device: torch.device, dtype: torch.dtype | None = None) -> None:

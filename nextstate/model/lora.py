@@ -32,11 +32,11 @@ def is_adapter(name: str) -> bool:
     return name.endswith((A, B))
 
 
-def add_lora(model: nn.Module, rank: int, scale: float) -> None:
+def add_lora(model: nn.Module, rank: int, scale: float, experts: bool = True) -> None:
     """Freeze a model on the meta device, and give its linear layers and experts adapters."""
     model.requires_grad_(False)
     for path, module in model.named_modules():
-        if isinstance(module, Experts):
+        if experts and isinstance(module, Experts):
             _add_pair(module, "gate_up_proj", rank)
             _add_pair(module, "down_proj", rank)
             module.effective = partial(_effective, module, scale)

@@ -1,4 +1,4 @@
-"""The mixture of experts: a router, k routed experts a token, a shared expert, and the balance loss.
+"""The mixture of experts: a router, k routed experts a token, a shared expert if any, and the balance loss.
 
     balance loss = mean over layers of E sum_e load_e importance_e
 
@@ -53,11 +53,13 @@ class Experts(nn.Module):
 class MixtureOfExperts(nn.Module):
     def __init__(self, config: ModelConfig):
         super().__init__()
-        self.top_k = config.num_experts_per_tok
+        self.top_k, self.renormalised = config.num_experts_per_tok, config.variant.renormalised
         self.gate = Linear(config.hidden_size, config.num_experts)
         self.experts = Experts(config)
-        self.shared_expert = MLP(config.hidden_size, config.shared_expert_intermediate_size)
-        self.shared_expert_gate = Linear(config.hidden_size, 1)
+        self.shares = config.shared_expert_intermediate_size > 0
+        if self.shares:
+            self.shared_expert = MLP(config.hidden_size, config.shared_expert_intermediate_size)
+            self.shared_expert_gate = Linear(config.hidden_size, 1)
 
     def forward(
         self, x: Tensor, multiplicity: Tensor | None, rows: Tensor | None
@@ -71,8 +73,10 @@ class MixtureOfExperts(nn.Module):
             load = logits.new_zeros(logits.shape[1]).scatter_add_(0, choices.flatten(), counts)
             routing = RouterTotals(router_importance(logits, multiplicity), load)
         # A softmax over the chosen logits equals the softmax over all experts, cut to the top k and renormalised.
-        weights = logits.gather(1, choices).softmax(-1)
+        weights = logits.gather(1, choices).softmax(-1) if self.renormalised else logits.softmax(-1).gather(1, choices)
         if rows is not None:
             x, choices, weights = (each.index_select(0, rows) for each in (x, choices, weights))
         routed = self.experts(x, choices, weights.to(x.dtype))
+        if not self.shares:
+            return routed, routing
         return torch.addcmul(routed, self.shared_expert(x), self.shared_expert_gate(x).sigmoid()), routing

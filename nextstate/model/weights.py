@@ -36,11 +36,15 @@ class Layout:
         """`dtypes` names every stored tensor. If it is empty, parameters keep their names and dtypes."""
         self.dtypes, self.tied = dtypes, tied
         self._nested = any(key.startswith(_NESTED) for key in dtypes)
+        # Of two tied tensors, a source may have kept either.
+        self._head_only = "lm_head.weight" in dtypes and not any(key.endswith("embed_tokens.weight") for key in dtypes)
 
     def keys(self, name: str, rows: int) -> str | list[list[str]]:
         """A parameter's key or, where experts are stored one by one, the keys of each expert."""
         if name in self.dtypes or not self.dtypes:
             return name
+        if self.tied and name.endswith("embed_tokens.weight") and self._head_only:
+            return "lm_head.weight"
         if (bare := name.partition(".")[2]) in self.dtypes:  # the backbone was saved alone, with no prefix
             return bare
         key = re.sub(r"^model\.", _NESTED, name) if self._nested else name
@@ -55,7 +59,7 @@ class Layout:
         if isinstance(keys, str):
             yield keys, self._cast(keys, tensor)
             # A source may store its tied head as well. Carried through, that copy would keep the untrained weights.
-            if self.tied and name.endswith("embed_tokens.weight") and "lm_head.weight" in self.dtypes:
+            if self.tied and keys.endswith("embed_tokens.weight") and "lm_head.weight" in self.dtypes:
                 yield "lm_head.weight", self._cast("lm_head.weight", tensor).clone()
             return
         for parts, expert in zip(keys, tensor, strict=True):
@@ -85,7 +89,7 @@ class Weights(ABC):
         raise KeyError(key)
 
     def buffer(self, name: str) -> Tensor | None:
-        """A stored tensor that the model holds but does not train. Qwen3.5 has none."""
+        """A stored tensor that the model holds but does not train. Our layers have none."""
         return self.read_carried(name) if name in self.layout.dtypes else None
 
     def descriptions(self) -> dict[str, bytes]:
@@ -124,7 +128,7 @@ def read_json(path: Path) -> Any:
 
 
 class Pretrained(Weights):
-    """The weights in a Hugging Face folder of the hybrid architecture."""
+    """The weights in a Hugging Face folder of a model that runs on our layers."""
 
     def __init__(self, folder: Path):
         self.folder = folder

@@ -274,7 +274,7 @@ def _show(result: Figures) -> None:
     )
     printing.show(Table("Stages, by estimate", [title for title, _ in columns.values()], rows, note))
     if result["memory_gib"] is None:
-        printing.say("Memory is estimated for Qwen3.5 models only.")
+        printing.say("Memory is estimated only for Qwen3.5, Qwen3, Qwen2 and Llama models.")
     else:
         parts = result["memory_gib"] | {"total": result["total_gib"]}
         title = f"Each of {stages[result['stage']]['ranks']} x {result['device']}, in {result['stage']}"

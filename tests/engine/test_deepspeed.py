@@ -180,6 +180,7 @@ def torch_checkpoints(tmp_path_factory):
     folder = tmp_path_factory.mktemp("updates")
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 20, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes["mlp_bias"] = True  # so that it runs on transformers' layers
     config = LlamaConfig(vocab_size=CONFIG.vocab_size, tie_word_embeddings=True, initializer_range=0.2, **sizes)
     LlamaForCausalLM(config).save_pretrained(folder / "llama")
     for name in MODELS:

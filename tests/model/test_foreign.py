@@ -14,8 +14,9 @@ from tests.runs import metrics, small_recipe, train_alone, train_stages
 
 SHAPE = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 SHAPE |= {"num_key_value_heads": 1, "head_dim": 16, "vocab_size": 1024, "initializer_range": 0.2, "eos_token_id": 0}
-# Tied embeddings; a cap on the logits; experts whose keys transformers renames.
-KINDS = {"llama": {"tie_word_embeddings": True}, "gemma2": {"final_logit_softcapping": 2.0}, "mixtral": {}}
+# Tied embeddings, and rotary positions that our layers lack; a cap on the logits; experts that transformers renames.
+LLAMA = {"tie_word_embeddings": True, "rope_scaling": {"rope_type": "yarn", "factor": 2.0}}
+KINDS = {"llama": LLAMA, "gemma2": {"final_logit_softcapping": 2.0}, "mixtral": {}}
 
 
 def saved(kind, folder):
@@ -27,6 +28,7 @@ def saved(kind, folder):
 @pytest.mark.parametrize("kind", KINDS)
 def test_scores_gradients_and_samples_equal_transformers(kind, tmp_path):
     model, oracle = nextstate.load_model(saved(kind, tmp_path), "cpu"), tiny.load_oracle(tmp_path)
+    assert not model.shares_prefixes
     sequences = tiny.random_tokens(3, 20, 9)
     model.recompute = True
     ours, theirs = model.logprobs(sequences), [tiny.oracle_logprobs(oracle, tokens) for tokens in sequences]
