@@ -1,7 +1,7 @@
 """The commands that train a model, and that plan, compare, convert and check its training."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -98,13 +98,19 @@ def convert(
     source: Annotated[
         str, typer.Argument(metavar="SRC", help="A checkpoint, a LoRA adapter, or a Hugging Face model.")
     ],
-    target: Annotated[Path, typer.Argument(metavar="DST", help="The folder to write.")],
+    target: Annotated[Path, typer.Argument(metavar="DST", help="The folder to write, or a file named *.gguf.")],
+    kind: Annotated[
+        Literal["f32", "bf16", "q8_0"] | None,
+        typer.Option(
+            "--type", case_sensitive=False, help="A GGUF file's weights. Default: bf16 if SRC's are, else f32."
+        ),
+    ] = None,
 ) -> None:
-    """Turn a training checkpoint into a Hugging Face folder, or the other way. A LoRA adapter is merged."""
+    """Turn a checkpoint into a Hugging Face folder or back, or either into a GGUF file. A LoRA adapter is merged."""
     from nextstate.runs.convert import convert, newest_of
 
     words = [source, str(target), *context.args]  # a shell expands checkpoints/step-* to several
-    convert(newest_of(words[:-1]), Path(words[-1]))
+    convert(newest_of(words[:-1]), Path(words[-1]), kind)
 
 
 def doctor(

@@ -1,4 +1,4 @@
-"""Between training checkpoints and Hugging Face folders, a tensor at a time."""
+"""Between training checkpoints and Hugging Face folders, and from either to GGUF, a tensor at a time."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -8,9 +8,11 @@ from nextstate.engine.saving import Piece, save_checkpoint
 from nextstate.engine.world import Ranks
 from nextstate.errors import UserError
 from nextstate.model.checkpoint import Checkpoint, Progress
+from nextstate.model.gguf_weights import GgufType
 from nextstate.model.loading import build, locate, open_weights, verified
 from nextstate.model.lora import Adapted, Merged
 from nextstate.progress import notice, progress
+from nextstate.runs.gguf_export import export_gguf
 
 
 def newest_of(sources: Sequence[str]) -> str:
@@ -21,8 +23,16 @@ def newest_of(sources: Sequence[str]) -> str:
     return max(sources)
 
 
-def convert(source: str, target: Path) -> None:
-    """A checkpoint or a LoRA adapter becomes a Hugging Face folder, and a Hugging Face folder becomes a checkpoint."""
+def convert(source: str, target: Path, kind: GgufType | None = None) -> None:
+    """A checkpoint or a LoRA adapter becomes a Hugging Face folder, and a Hugging Face folder becomes a checkpoint.
+
+    Any of them becomes a GGUF file of this `kind`, if `target` is named as one.
+    """
+    if target.suffix.lower() == ".gguf":
+        export_gguf(source, target, kind)
+        return
+    if kind:
+        raise UserError(f"--type is for a GGUF file; name DST {target}.gguf, or leave --type out")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{target} already exists; give a new folder")
     weights = open_weights(verified(locate(source)))
