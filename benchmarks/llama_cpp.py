@@ -18,6 +18,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.error import HTTPError
 
 from nextstate.data.messages import Message
 from nextstate.data.prepared import Prepared
@@ -70,8 +71,12 @@ def compare_answers(model: Path, server: LlamaServer, chats: Sequence[Sequence[M
     with open_generator(model) as ours:
         for index, answer in ours.generate(GenerationRequest(chat, max_new_tokens=limit) for chat in chats):
             tokens = ours.renderer.chat(chats[index], ours.prompting.reasoning)[0]
-            reply = server.post("/v1/chat/completions", messages=chats[index], temperature=0, max_tokens=limit)
             counts["same tokens"] += server.chat_tokens(chats[index]) == tokens
+            try:
+                reply = server.post("/v1/chat/completions", messages=chats[index], temperature=0, max_tokens=limit)
+            except HTTPError:  # as it answers if the text is not valid UTF-8
+                counts["failed"] += 1
+                continue
             counts["same answer"] += reply["choices"][0]["message"]["content"] == answer.text
     return counts
 

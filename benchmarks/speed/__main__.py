@@ -12,11 +12,16 @@ from pathlib import Path
 import torch
 import transformers
 
-from benchmarks.speed import growth, inference, kernels, trainers, training
+from benchmarks.speed import beside_llama_cpp, growth, inference, kernels, trainers, training
 from benchmarks.speed.bench import SHAPES, Bench, table
 from nextstate.kernels.paths import kernel_paths
 from nextstate.progress import progress
 
+LLAMA_CPP = {
+    "llama-decoding": beside_llama_cpp.decoding,
+    "llama-35b": beside_llama_cpp.wide_decoding,
+    "smollm2-simulator": beside_llama_cpp.simulator_step,
+}
 COMPARISONS = {
     "documents": training.documents,
     "group": training.group,
@@ -26,6 +31,8 @@ COMPARISONS = {
     "decoding": inference.decoding,
     "simulator": inference.simulator_step,
     "copying": inference.copying,
+    "smollm2-group": training.smollm2_group,
+    **LLAMA_CPP,
 }
 TABLES = {"memory": growth.loss_memory, "growth": growth.growth, "kernels": kernels.kernels}
 
@@ -47,6 +54,9 @@ def main() -> None:
         bench = Bench(Path(folder), options.device, options.repeats)
         print(f"{bench.device}, {bench.dtype}, {torch.get_num_threads()} threads, torch {torch.__version__}")
         print(kernel_paths(bench.device, bench.dtype))
+        if (left_out := [name for name in chosen if name in LLAMA_CPP]) and (why := beside_llama_cpp.obstacle(bench)):
+            print(f"left out, since {why}: {', '.join(left_out)}")
+            chosen = [name for name in chosen if name not in left_out]
         results = []
         with progress("timing", len(chosen)) as advance:
             for name in chosen:

@@ -25,6 +25,7 @@ from nextstate.model.loading import build
 from nextstate.model.weights import Initial
 
 CORPUS = Path(nextstate.__file__).parent / "data" / "corpora" / "terminal.jsonl.xz"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHAPES = {
     "cpu": ModelConfig(
         vocab_size=8192,

@@ -21,27 +21,38 @@ from nextstate.inference.generator import GenerationRequest
 from nextstate.inference.opening import open_generator
 from nextstate.inference.world_model import PromptedModel, Query
 from nextstate.model.checkpoint import Progress
+from nextstate.model.config import ModelConfig
 from nextstate.model.forest import Sample, common_prefix
 from nextstate.model.sampler import Request, sampler_for
 from nextstate.model.state import extend
+from nextstate.model.weights import Shapes
 
-_without_drafts = partial(mock.patch, "nextstate.model.drafting.LONGEST", 0)
+without_drafts = partial(mock.patch, "nextstate.model.drafting.LONGEST", 0)
 
 
 def decoding(bench: Bench) -> Iterator[Result]:
     model = bench.ours()
     for rows in (1, 8):
         prompts = np.random.default_rng(0).integers(bench.shape.vocab_size, size=(rows, 32)).tolist()
-        ours, peer = partial(_ours, model, [Request(prompt, 128) for prompt in prompts]), _peer(bench, prompts, 128)
-        with _without_drafts():
+        ours, peer = (
+            partial(sample_all, model, [Request(prompt, 128) for prompt in prompts]),
+            _peer(bench, prompts, 128),
+        )
+        with without_drafts():
             difference = _compare(bench, ours(), peer())
             seconds = bench.in_turn(ours, peer)
-        yield Result(f"decoding: {rows} x 128", "generate", seconds, difference, *_work(bench, rows, 128))
+        yield Result(
+            f"decoding: {rows} x 128",
+            "generate",
+            seconds,
+            difference,
+            *decoding_work(bench.shape, bench.shapes, rows, 128, bench.dtype.itemsize),
+        )
 
 
 def simulator_step(bench: Bench) -> Iterator[Result]:
     """Ours starts from the trajectory and renders it, as an episode does. The peer is handed the tokens."""
-    _, trajectory = terminal_log(bench, 8192)
+    _, trajectory = terminal_log(Renderer(bench.tokenizer, "compact"), 8192)
     with mock.patch("nextstate.model.loading.default_device", lambda: bench.device):
         # The cache keeps nothing itself, so each timed step starts from the state of the turn before, which is held.
         generator: Any = open_generator(bench.folder, live=True, max_new_tokens=64, cache_bytes=0)
@@ -52,7 +63,7 @@ def simulator_step(bench: Bench) -> Iterator[Result]:
     def ours() -> str:
         return model.submit(Query(trajectory, last)).result().raw
 
-    with _without_drafts():
+    with without_drafts():
         # The tokenizer knows few of the model's tokens, so they are compared as ids.
         generation = generator.submit(GenerationRequest(model.messages.prompt(trajectory, last))).result()
         difference = _compare(bench, [generation.tokens], peer())
@@ -60,7 +71,13 @@ def simulator_step(bench: Bench) -> Iterator[Result]:
         del generation
         seconds = bench.in_turn(ours, peer)
     model.close()
-    yield Result("simulator step: 64 after 8K", "generate", seconds, difference, *_work(bench, 1, 64))
+    yield Result(
+        "simulator step: 64 after 8K",
+        "generate",
+        seconds,
+        difference,
+        *decoding_work(bench.shape, bench.shapes, 1, 64, bench.dtype.itemsize),
+    )
 
 
 def copying(bench: Bench) -> Iterator[Result]:
@@ -86,21 +103,21 @@ def copying(bench: Bench) -> Iterator[Result]:
             break
     with engine.sampling():
         (state,) = extend(engine.model, [None], [prompt[:-1]])  # an episode has read its history already
-        drafted = partial(_ours, engine.model, [Request(prompt[-1:], len(page), state=state)])
+        drafted = partial(sample_all, engine.model, [Request(prompt[-1:], len(page), state=state)])
 
         def plain() -> list[list[int]]:
-            with _without_drafts():
+            with without_drafts():
                 return drafted()
 
         assert drafted() == plain() == [page]
         seconds = bench.in_turn(drafted, plain)
-    flops, _ = _work(bench, 1, len(page))
+    flops, _ = decoding_work(bench.shape, bench.shapes, 1, len(page, bench.dtype.itemsize))
     yield Result(f"a page of {len(page)}, 5% of its rows new", "no drafts", seconds, "same tokens", flops)
 
 
-def terminal_log(bench: Bench, tokens: int) -> tuple[str, Trajectory]:
+def terminal_log(renderer: Renderer, tokens: int) -> tuple[str, Trajectory]:
     """Real turns, end to end, until they have this many tokens: as text, and as a trajectory."""
-    renderer, trajectory = Renderer(bench.tokenizer, "compact"), Trajectory(id="log", domain="terminal", turns=[])
+    trajectory = Trajectory(id="log", domain="terminal", turns=[])
     for turn in chain.from_iterable(each.turns for each in read_trajectories(CORPUS)):
         trajectory.turns.append(turn)
         if (history := renderer.history(trajectory)).asked[-1] >= tokens:
@@ -108,7 +125,7 @@ def terminal_log(bench: Bench, tokens: int) -> tuple[str, Trajectory]:
     return renderer.decode(history.tokens), trajectory
 
 
-def _ours(model: Any, requests: list[Request]) -> list[list[int]]:
+def sample_all(model: Any, requests: list[Request]) -> list[list[int]]:
     return [each.tokens for each in sorted(sampler_for(model, ()).generate(requests), key=lambda each: each.index)]
 
 
@@ -131,11 +148,13 @@ def _compare(bench: Bench, ours: Sequence[Sequence[int]], theirs: Sequence[Seque
     return "same tokens" if ours == theirs else f"same for {np.mean(shared):.0f} tokens"
 
 
-def _work(bench: Bench, rows: int, steps: int) -> tuple[float, float]:
+def decoding_work(shape: ModelConfig, shapes: Shapes, rows: int, steps: int, itemsize: int) -> tuple[float, float]:
     """The arithmetic, and the bytes of weights that are read if rows choose their experts independently."""
-    shape = bench.shape
-    experts = sum(np.prod(size) for name, size in bench.shapes.items() if ".experts." in name)
-    dense = sum(map(np.prod, bench.shapes.values())) - experts - shape.vocab_size * shape.hidden_size
-    used = 1 - (1 - shape.num_experts_per_tok / shape.num_experts) ** rows
-    flops = 2 * (dense + experts * shape.num_experts_per_tok / shape.num_experts) * rows
-    return flops * steps, (dense + used * experts) * bench.dtype.itemsize * steps
+    experts = sum(np.prod(size) for name, size in shapes.items() if ".experts." in name)
+    looked_up = shape.vocab_size * shape.hidden_size * (not shape.tie_word_embeddings)
+    dense, share = (
+        sum(map(np.prod, shapes.values())) - experts - looked_up,
+        shape.num_experts_per_tok / (shape.num_experts or 1),
+    )
+    used = 1 - (1 - share) ** rows
+    return 2 * (dense + experts * share) * rows * steps, (dense + used * experts) * itemsize * steps

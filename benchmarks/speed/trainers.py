@@ -48,7 +48,7 @@ def sft(bench: Bench) -> Iterator[Result]:
 def gspo(bench: Bench) -> Iterator[Result]:
     bench = bench.for_training()
     length, new_tokens = group_shape(bench)
-    prompt = bench.tokenizer.encode(terminal_log(bench, length)[0])[:length]
+    prompt = bench.tokenizer.encode(terminal_log(Renderer(bench.tokenizer, "compact"), length)[0])[:length]
     text = bench.tokenizer.decode(prompt)
     assert bench.tokenizer.encode(text) == prompt
     settings, sampled = GspoSettings(), list[list[int]]()

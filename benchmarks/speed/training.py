@@ -7,8 +7,10 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import AutoModelForCausalLM
 
-from benchmarks.speed.bench import Bench, Result
+import nextstate
+from benchmarks.speed.bench import SMOLLM2, Bench, Result
 from nextstate.engine.metrics import training_flops
 from nextstate.model.forest import Sample
 from nextstate.model.language_model import LanguageModel
@@ -27,6 +29,18 @@ def group(bench: Bench) -> Iterator[Result]:
 def short_prompt(bench: Bench) -> Iterator[Result]:
     prompt, completion = (256, 2048) if bench.on_gpu else (64, 512)
     yield _compare(bench, f"group: {prompt:,} + 8 x {completion:,}", groups(bench, 1, prompt, 8, completion))
+
+
+def smollm2_group(bench: Bench) -> Iterator[Result]:
+    """The group at a quarter of its lengths, since one pass of the peer over the whole takes minutes on a CPU."""
+    prompt, completion = (length // 4 for length in group_shape(bench))
+    samples, model = groups(bench, 1, prompt, 8, completion), nextstate.load_model(SMOLLM2, bench.device, bench.dtype)
+    peer = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=bench.dtype).to(bench.device)
+    ours, theirs = partial(our_pass, model, samples), partial(_peer_pass, peer, samples, 2)
+    case = f"SmolLM2, group: {prompt:,} + 8 x {completion:,}"
+    difference = bench.agree(case, (ours() - theirs()).abs().mean().item())
+    flops = training_flops(model.config, model.shapes, [samples])
+    yield Result(case, "transformers", bench.in_turn(ours, theirs), difference, flops)
 
 
 def group_shape(bench: Bench) -> tuple[int, int]:

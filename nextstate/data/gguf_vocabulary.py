@@ -5,7 +5,7 @@ A GGUF file cannot hold a pre-tokenizer: it names one of llama.cpp's. A pretrain
 
     Llama 3's pre-tokenizer    cuts words and numbers, and looks each up whole before it merges
     user-defined tokens        are found before that, anywhere in the text: our phrases, and the marks between words
-    the chat template          ends with `templates/phrases.jinja`, which keeps a phrase from being found where ours is not
+    the chat template          ends with `templates/phrases.jinja`, which lets a phrase be found only where we find it
 """
 
 import json
@@ -26,12 +26,12 @@ from nextstate.data.rendering import Renderer
 from nextstate.data.tokenizer import UNIT
 from nextstate.errors import UserError
 
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?LETTER+|NUMBER| ?[^\s\p{L}MARK\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
 
 
 def _words(number: str, mark: str = "") -> list[str]:
-    return [_WORDS.replace("LETTER", rf"[\p{{L}}{mark}]").replace("MARK", mark).replace("NUMBER", number)]
+    word, marks = rf"[^\r\n\p{{L}}\p{{N}}]?[\p{{L}}{mark}]+", rf" ?[^\s\p{{L}}{mark}\p{{N}}]+[\r\n]*"
+    return [rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{word}|{number}|{marks}|\s*[\r\n]+|\s+(?!\S)|\s+"]
 
 
 # llama.cpp's pre-tokenizers for the families that we export, by name: the patterns that cut a text, in turn.

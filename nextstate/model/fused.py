@@ -1,4 +1,4 @@
-"""Decoding on a CPU through `kernels/c/decode.c`: one call for each block, where the modules make about sixty."""
+"""Decoding on a CPU through `kernels/c/decode.c`: one call for a step, where the modules make about sixty a layer."""
 
 import ctypes
 from collections.abc import Sequence
@@ -6,38 +6,45 @@ from functools import cache
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from nextstate.kernels.compiled import call, fault, library
 from nextstate.kernels.paths import KernelPath, announce
 from nextstate.model.decoding import DecodingBatch
 from nextstate.model.hybrid import HybridModel
+from nextstate.model.layers import RMSNorm, rotary_frequencies
+from nextstate.model.state import State
 
 _SIZES = (
-    *("hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim", "rotary_dim"),
-    *("linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim"),
+    *("num_hidden_layers", "hidden_size", "vocab_size", "num_attention_heads", "num_key_value_heads", "head_dim"),
+    *("rotary_dim", "linear_num_key_heads", "linear_num_value_heads", "linear_key_head_dim", "linear_value_head_dim"),
     *("linear_conv_kernel_dim", "num_experts", "num_experts_per_tok", "moe_intermediate_size"),
 )
+# How `stored.h` reads a matrix, by its dtype and that of the arithmetic.
+_KINDS = {(torch.float32, torch.float32): 0, (torch.bfloat16, torch.float32): 1, (torch.bfloat16, torch.bfloat16): 2}
 
 
-class _Shape(ctypes.Structure):
+class _Model(ctypes.Structure):
     _fields_ = (
-        *((name, ctypes.c_long) for name in (*_SIZES, "shared_width", "vocabulary", "threads")),
-        *((name, ctypes.c_float) for name in ("eps", "theta")),
+        *(
+            (name, ctypes.c_long)
+            for name in (*_SIZES, "shared", "gated", "renormalised", "weights", "cache", "threads")
+        ),
+        ("eps", ctypes.c_float),
+        *((name, ctypes.c_void_p) for name in ("layers", "frequencies", "norm")),
+        *((name, ctypes.c_void_p * 2) for name in ("embedding", "head")),
     )
 
 
 def decoding_batch(model: HybridModel) -> DecodingBatch:
-    """Fused for whole fp32 weights on a CPU. Sharding and LoRA work through hooks, which need the modules to run."""
-    plain = model.compute_dtype == torch.float32 and all(
-        type(each) is nn.Parameter and each.is_cpu and each.dtype == torch.float32 and each.is_contiguous()
-        for each in model.parameters()
+    """Fused for whole weights on a CPU. Sharding and LoRA work through hooks, which need the modules to run."""
+    dtype, parameters = model.model.embed_tokens.weight.dtype, list(model.parameters())
+    plain = (dtype, model.compute_dtype) in _KINDS and all(
+        type(each) is nn.Parameter and each.is_cpu and each.is_contiguous() and (each.ndim == 1 or each.dtype == dtype)
+        for each in parameters
     )
     hooked = any(module._forward_hooks or module._forward_pre_hooks for module in model.modules())
-    return (
-        FusedBatch(model) if plain and not hooked and model.config.variant.gated and _builds() else DecodingBatch(model)
-    )
+    return FusedBatch(model) if plain and not hooked and _builds() else DecodingBatch(model)
 
 
 @cache
@@ -48,72 +55,121 @@ def _builds() -> bool:
 
 
 class FusedBatch(DecodingBatch):
+    """It reads matrices, and the prompts' keys and values, where they lie."""
+
+    @torch.no_grad()
     def __init__(self, model: HybridModel):
         super().__init__(model)
-        self._kernels, config = library("decode"), model.config
-        self._shape = _Shape(
+        self._kernels, config, backbone = library("decode"), model.config, model.model
+        self._held: list[Tensor] = []
+        self._layers = _words([word for layer in model.layers for word in self._layer(layer)])
+        self._model = _Model(
             *(getattr(config, name) for name in _SIZES),
             config.shared_expert_intermediate_size if config.num_experts else config.intermediate_size,
-            *(config.vocab_size, torch.get_num_threads(), config.rms_norm_eps, config.rope_theta),
+            *(config.variant.gated, config.variant.renormalised),
+            *(
+                _KINDS[dtype, model.compute_dtype]
+                for dtype in (backbone.embed_tokens.weight.dtype, model.compute_dtype)
+            ),
+            *(torch.get_num_threads(), config.rms_norm_eps, ctypes.addressof(self._layers)),
+            *map(self._vector, (rotary_frequencies(config, model.device), backbone.norm)),
+            *map(self._linear, (backbone.embed_tokens, model.lm_head or backbone.embed_tokens)),
         )
-        self._held: list[Tensor] = []
-        self._layers = [(self._mixer_weights(layer), self._mlp_weights(layer)) for layer in model.layers]
-        self._head = self._pointers(model.model.norm, model.lm_head or model.model.embed_tokens)
         self._projected: dict[int, Tensor] = {}
 
+    def join(self, states: Sequence[State]) -> None:
+        super().join(states)
+        self._recurrent = {layer: [each.float() for each in pair] for layer, pair in self._recurrent.items()}
+
+    def _arrange(self) -> None:
+        self._numbers = {prompt: number for number, prompt in enumerate(dict.fromkeys(self.origins))}
+        self._attended = {
+            layer: [side.contiguous() for prompt in self._numbers for side in prompt.attended[layer]]
+            for layer in self._own
+        }
+        self._pointers = {layer: _words([x.data_ptr() for x in sides]) for layer, sides in self._attended.items()}
+
     def _forward(self, tokens: Tensor) -> Tensor:
-        kernels, shape, (rows, length) = self._kernels, self._shape, tokens.shape
-        x = F.embedding(tokens.flatten(), self.model.model.embed_tokens.weight)
-        places = torch.tensor(
-            [
-                (self._numbers[origin], origin.length, added)
-                for origin, added in zip(self.origins, self._added, strict=True)
-            ]
+        (rows, length), shape, read = tokens.shape, self._model, tokens.flatten().tolist()
+        if not 0 <= min(read) <= max(read) < shape.vocab_size:
+            raise IndexError(f"a token is outside the vocabulary of {shape.vocab_size}")
+        places = [
+            word
+            for origin, added in zip(self.origins, self._added, strict=True)
+            for word in (self._numbers[origin], origin.length, added)
+        ]
+        self._finals = self._recurrent
+        if length > 1:
+            self._finals = {layer: [each.clone() for each in pair] for layer, pair in self._recurrent.items()}
+        for layer, (tails, _) in self._recurrent.items():
+            if len(self._projected.get(layer, ())) < len(read):
+                width = tails.shape[2] + shape.linear_num_value_heads * (shape.linear_value_head_dim + 2)
+                self._projected[layer] = tails.new_empty(len(read), width)
+        logits = torch.empty(len(read), shape.vocab_size, dtype=torch.float32)
+        call(
+            self._kernels.forward,
+            shape,
+            self._memories(self._finals),
+            _words(places),
+            _words(read),
+            logits,
+            rows,
+            length,
         )
-        self._finals = {}
-        for layer, (mixer, mlp) in enumerate(self._layers):
-            if layer in self._own:
-                shared, own = self._shared[layer], self._own[layer]
-                caches = (shared, shared.shape[1], shared.shape[3], own, own.shape[3])
-                call(kernels.attention_block, shape, mixer, x, places, *caches, rows, length)
-            else:
-                memory = self._recurrent[layer]
-                if length > 1:
-                    memory = self._finals[layer] = [each.clone() for each in memory]
-                width = memory[0].shape[2] + shape.linear_num_value_heads * (shape.linear_value_head_dim + 2)
-                self._projected[layer] = x.new_empty(len(x), width)
-                call(kernels.delta_block, shape, mixer, x, self._projected[layer], *memory, rows, length)
-            call(kernels.mlp_block, shape, mlp, x, len(x))
-        logits = x.new_empty(len(x), shape.vocabulary)
-        call(kernels.head, shape, self._head, x, logits, len(x))
         return logits
 
     def _recur_after(self, counts: Sequence[int], length: int) -> None:
         if min(counts) == length:
             self._recurrent = self._finals
-            return
-        for layer, memory in self._recurrent.items():
-            inputs = [torch.tensor(counts), self._projected[layer], *memory]
-            call(self._kernels.delta_replay, self._shape, self._layers[layer][0], *inputs, len(counts), length)
+        else:
+            call(
+                self._kernels.replay, self._model, self._memories(self._recurrent), _words(counts), len(counts), length
+            )
 
-    def _mixer_weights(self, layer: Any) -> ctypes.Array:
+    def _memories(self, recurrent: dict[int, list[Tensor]]) -> ctypes.Array:
+        words: list[int] = []
+        for layer in range(self._model.num_hidden_layers):
+            if (own := self._own.get(layer)) is not None:
+                words += own.data_ptr(), own.shape[3], ctypes.addressof(self._pointers[layer]), 0, 0, 0
+            else:
+                words += 0, 0, 0, *(each.data_ptr() for each in (*recurrent[layer], self._projected[layer]))
+        return _words(words)
+
+    def _layer(self, layer: Any) -> list[int]:
         if layer.attends:
             a = layer.self_attn
-            return self._pointers(layer.input_layernorm, a.q_proj, a.k_proj, a.v_proj, a.q_norm, a.k_norm, a.o_proj)
-        d = layer.linear_attn
-        inputs = (d.in_proj_qkv, d.in_proj_z, d.in_proj_b, d.in_proj_a)
-        return self._pointers(layer.input_layernorm, *inputs, d.conv1d, d.A_log, d.dt_bias, d.norm, d.out_proj)
-
-    def _mlp_weights(self, layer: Any) -> ctypes.Array:
-        mlp = layer.mlp
-        routed, dense = [None] * 4, mlp
+            vectors = [getattr(a, "q_norm", None), getattr(a, "k_norm", None), None, None, None, None]
+            linears = [a.q_proj, a.k_proj, a.v_proj, None, a.o_proj]
+        else:
+            d = layer.linear_attn
+            vectors = [None, None, d.conv1d.weight[:, 0].T, d.A_log.float().exp(), d.dt_bias, d.norm]
+            linears = [d.in_proj_qkv, d.in_proj_z, d.in_proj_b, d.in_proj_a, d.out_proj]
+        mlp = dense = layer.mlp
+        routed = [None] * 4
         if self.model.config.num_experts:
-            routed = [mlp.gate, mlp.shared_expert_gate, mlp.experts.gate_up_proj, mlp.experts.down_proj]
-            dense = mlp.shared_expert
-        return self._pointers(layer.post_attention_layernorm, dense.gate_proj, dense.up_proj, dense.down_proj, *routed)
+            dense = getattr(mlp, "shared_expert", None)
+            routed = [mlp.gate, dense and mlp.shared_expert_gate, mlp.experts.gate_up_proj, mlp.experts.down_proj]
+        linears += [*(getattr(dense, name, None) for name in ("gate_proj", "up_proj", "down_proj")), *routed]
+        vectors = [layer.input_layernorm, *vectors, layer.post_attention_layernorm]
+        return [*map(self._vector, vectors), *(word for each in linears for word in self._linear(each))]
 
-    def _pointers(self, *parts: Any) -> ctypes.Array:
-        """A structure of weights. The tensors are held, so that their memory outlives any change to the model."""
-        tensors = [None if part is None else getattr(part, "weight", part).data for part in parts]
-        self._held += [tensor for tensor in tensors if tensor is not None]
-        return (ctypes.c_void_p * len(parts))(*(None if tensor is None else tensor.data_ptr() for tensor in tensors))
+    def _linear(self, part: Any) -> tuple[int, int]:
+        """Pointers to a module's weight and bias, or to a bare matrix."""
+        if part is None:
+            return 0, 0
+        return self._pointer(getattr(part, "weight", part).data), self._vector(getattr(part, "bias", None))
+
+    def _vector(self, part: Tensor | RMSNorm | None) -> int:
+        if isinstance(part, RMSNorm):
+            part = part.weight.float() + part.offset
+        return 0 if part is None else self._pointer(part.detach().float().contiguous())
+
+    def _pointer(self, tensor: Tensor) -> int:
+        """The tensor is held, so that its memory outlives any change to the model."""
+        self._held.append(tensor)
+        return tensor.data_ptr()
+
+
+def _words(values: Sequence[int]) -> ctypes.Array:
+    """A structure, or an array of them, whose fields are all integers and pointers."""
+    return (ctypes.c_long * len(values))(*values)

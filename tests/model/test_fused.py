@@ -5,6 +5,7 @@ import platform
 import pytest
 import torch
 
+import nextstate
 from nextstate.kernels import compiled, paths
 from nextstate.kernels.checks import CASES, measure_errors
 from nextstate.model import fused
@@ -61,11 +62,11 @@ def play(batch, model):
             batch.join(extend(model, [None], [third]))
 
 
-def assert_equal_to_modules(model):
+def assert_equal_to_modules(model, tolerance=1e-4):
     batch = fused.decoding_batch(model)
     assert isinstance(batch, fused.FusedBatch)
     for found, expected in zip(play(batch, model), play(DecodingBatch(model), model), strict=True):
-        torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+        torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -75,12 +76,44 @@ def test_fused_blocks_equal_the_modules(config, threads, monkeypatch):
     assert_equal_to_modules(tiny.tiny_model(config))
 
 
+@pytest.mark.parametrize("name", tiny.FAMILIES)
+def test_other_families_too(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    assert_equal_to_modules(nextstate.load_model(tiny.save_family(name, tmp_path), "cpu"))
+
+
+def in_bf16(config, arithmetic):
+    model = tiny.tiny_model(config)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.bfloat16() if parameter.ndim > 1 else parameter.data
+    model.compute_dtype = arithmetic
+    return model
+
+
+def assert_bf16_is_as_near_as_the_modules(config):
+    """Both round, at different places. So each is compared with fp32 arithmetic on the same weights."""
+    exact, half = in_bf16(config, torch.float32), in_bf16(config, torch.bfloat16)
+    batch = fused.decoding_batch(half)
+    assert isinstance(batch, fused.FusedBatch)
+    results = [play(DecodingBatch(exact), exact), play(batch, half), play(DecodingBatch(half), half)]
+    expected, ours, modules = (torch.cat([each.flatten() for each in result]) for result in results)
+    assert (ours - expected).abs().mean() < (modules - expected).abs().mean() < 0.1 * expected.std()
+
+
+@pytest.mark.parametrize("config", [tiny.CONFIG, RAGGED], ids=["experts", "ragged"])
+def test_bf16_weights(config):
+    assert_equal_to_modules(in_bf16(config, torch.float32))
+    assert_bf16_is_as_near_as_the_modules(config)
+
+
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 instruction sets")
 @pytest.mark.parametrize("flag", ["-mno-avx512f", "-mno-avx"])
 def test_narrower_vectors_too(flag, monkeypatch):
     monkeypatch.setattr(compiled, "_FLAGS", [*compiled._FLAGS, flag, "-O1"])
     forget_libraries()
     assert_equal_to_modules(tiny.tiny_model(RAGGED))
+    assert_equal_to_modules(in_bf16(RAGGED, torch.float32))
+    assert_bf16_is_as_near_as_the_modules(RAGGED)
     assert max(measure_errors(CASES["experts"][0], "cpu", torch.float32).values()) < 1e-4
 
 
@@ -93,7 +126,7 @@ def test_weights_that_are_not_finite_give_logits_that_are_not():
     assert batch.logits.isnan().all()
 
 
-def test_adapters_and_bf16_use_the_modules():
+def test_adapters_and_fp32_weights_in_bf16_arithmetic_use_the_modules():
     adapted, half = tiny.tiny_model(), tiny.tiny_model()
     add_lora(adapted, 2, 1.0)
     half.compute_dtype = torch.bfloat16

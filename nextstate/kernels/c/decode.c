@@ -1,79 +1,104 @@
-/* The model's blocks for a few tokens at a time, where torch would spend longer on its calls than on arithmetic.
+/* The whole model for a few tokens at a time, where torch would spend longer on its calls than on arithmetic.
  *
- * Each block adds its update to x [rows length, D], and must equal its module in model/layers.py or model/moe.py.
- * It returns 1 if memory ran out. model/fused.py declares the same structures, field for field.
+ * All threads run each block together. A block adds its update to x [rows length, D], and must equal its module in
+ * model/layers.py or model/moe.py. Activations are in fp32. model/fused.py declares the same structures, field for field.
  */
 
-#include "products.h"
+#include "stored.h"
 
+/* Matrices are stored as the model's `weights` say. Vectors are in fp32, and a norm's is its whole scale. */
+typedef struct { const char *weight; const float *bias; } Linear;
 typedef struct {
-    long hidden, heads, kv_heads, head_dim, rotary, key_heads, value_heads, key_dim, value_dim, taps;
-    long experts, top, width, shared_width, vocabulary, threads;
-    float eps, theta;
-} Shape;
-typedef struct { float *norm, *qkv, *z, *b, *a, *taps, *A_log, *dt_bias, *out_norm, *out; } DeltaWeights;
-typedef struct { float *norm, *q, *k, *v, *q_norm, *k_norm, *out; } AttentionWeights;
-typedef struct { float *norm, *gate, *up, *down, *router, *shared_gate, *experts_gate_up, *experts_down; } MlpWeights;
-typedef struct { float *norm, *out; } HeadWeights;
+    const float *norm, *q_norm, *k_norm, *taps, *rates, *dt_bias, *out_norm, *mlp_norm; /* taps [K, C]; rates = exp(A_log) */
+    Linear in[4], out; /* q, k and v; or qkv, z, b and a */
+    Linear gate, up, down, router, shared_gate, experts_gate_up, experts_down;
+} Layer;
+typedef struct {
+    long layers, hidden, vocabulary, heads, kv_heads, head_dim, rotary, key_heads, value_heads, key_dim, value_dim, taps;
+    long experts, top, width, shared_width, gated, renormalised, weights, cache, threads;
+    float eps;
+    const Layer *layer;
+    const float *frequencies, *norm;
+    Linear embedding, head;
+} Model;
 
-INLINE void rms_norm(float *out, const float *x, const float *weight, float offset, long size, float eps) {
+/* What a layer remembers. Attention has `own` [2, B, Hk, room, d], the keys and values that the rows added, and for each
+ * prompt a pointer to its keys and one to its values, [length, Hk, d]. Gated DeltaNet has the rest. */
+typedef struct { char *own; long room; const char **prompts; float *tails, *states, *projected; } Memory;
+typedef struct { long prompt, start, added; } Place;
+typedef struct { const Model *m; float *x, *normed, *room; long rows, length, tokens; } Pass;
+
+#define COLUMNS 32 /* of a product, for a thread at a time */
+#define BLOCKS(j, count) for (long j = 0; j < (count); j += COLUMNS)
+
+INLINE void rms_norm(float *out, const float *x, const float *weight, long size, float eps) {
     float scale = 1 / sqrtf(dot(x, x, size) / size + eps);
-    EACH(i, size) out[i] = x[i] * scale * (weight[i] + offset);
+    EACH(i, size) out[i] = x[i] * scale * weight[i];
 }
 
-/* These three are called by all threads of a block. `linear` does not wait for the others. */
-
-static void normalize(const Shape *s, float *out, const float *x, const float *weight, long tokens) {
+static void normalize(Pass p, const float *weight) {
+    long D = p.m->hidden;
 #pragma omp for
-    EACH(t, tokens) rms_norm(out + t * s->hidden, x + t * s->hidden, weight, 1, s->hidden, s->eps);
+    EACH(t, p.tokens) rms_norm(p.normed + t * D, p.x + t * D, weight, D, p.m->eps);
 }
 
-static void linear(Rows out, float *x, float *w, long tokens, long columns, long inner) {
+/* `count` outputs of a linear layer, from its output `first` on. */
+INLINE void project(const Model *m, Rows out, Rows x, Linear w, long tokens, long first, long count, long inner) {
+    multiply(out, x, below((Stored){w.weight, inner, m->weights}, first, 0), tokens, count, inner);
+    if (w.bias) EACH(t, tokens) EACH(j, count) row(out, t)[j] += w.bias[first + j];
+}
+
+/* Of the normed tokens. It does not wait for the other threads. */
+static void linear(Pass p, Rows out, Linear w, long columns) {
+    long D = p.m->hidden;
 #pragma omp for nowait
-    for (long j = 0; j < columns; j += 32)
-        dots(from(out, 0, j), (Rows){x, inner}, (Rows){w + j * inner, inner}, tokens, MIN(32, columns - j), inner);
+    BLOCKS(j, columns) project(p.m, from(out, 0, j), (Rows){p.normed, D}, w, p.tokens, j, MIN(COLUMNS, columns - j), D);
 }
 
-static void add_linear(const Shape *s, float *x, float *room, float *mixed, float *w, long tokens, long inner) {
-    linear((Rows){room, s->hidden}, mixed, w, tokens, s->hidden, inner);
-#pragma omp barrier
+/* x += w mixed */
+static void add_linear(Pass p, float *mixed, Linear w, long inner) {
+    long D = p.m->hidden;
 #pragma omp for
-    EACH(i, tokens * s->hidden) x[i] += room[i];
+    BLOCKS(j, D) {
+        long count = MIN(COLUMNS, D - j);
+        project(p.m, (Rows){p.normed + j, D}, (Rows){mixed, inner}, w, p.tokens, j, count, inner);
+        EACH(t, p.tokens) EACH(i, count) p.x[t * D + j + i] += p.normed[t * D + j + i];
+    }
 }
 
 /* Gated DeltaNet. A token's row of `projected` holds q, k and v before the convolution, then z, b and a. */
 
-INLINE long channels(const Shape *s) { return 2 * s->key_heads * s->key_dim + s->value_heads * s->value_dim; }
-INLINE long projected_width(const Shape *s) { return channels(s) + s->value_heads * (s->value_dim + 2); }
+INLINE long channels(const Model *m) { return 2 * m->key_heads * m->key_dim + m->value_heads * m->value_dim; }
+INLINE long projected_width(const Model *m) { return channels(m) + m->value_heads * (m->value_dim + 2); }
 
-INLINE void convolve(const Shape *s, const DeltaWeights *w, float *out, Rows inputs, Rows tail, long t, long first, long size) {
+INLINE void convolve(const Model *m, const Layer *w, float *restrict out, Rows inputs, Rows tail, long t, long first, long size) {
     EACH(c, size) out[c] = 0;
-    EACH(j, s->taps) {
-        long at = t + j - (s->taps - 1);
-        const float *source = (at < 0 ? row(tail, t + j) : row(inputs, at)) + first, *taps = w->taps + first * s->taps + j;
-        EACH(c, size) out[c] += source[c] * taps[c * s->taps];
+    EACH(j, m->taps) {
+        long at = t + j - (m->taps - 1);
+        const float *source = (at < 0 ? row(tail, t + j) : row(inputs, at)) + first, *taps = w->taps + j * channels(m) + first;
+        EACH(c, size) out[c] += source[c] * taps[c];
     }
     EACH(c, size) out[c] = silu(out[c]);
 }
 
 /* Advance each row's tail and states by its count of tokens, and write their gated outputs unless `mixed` is NULL. */
-static void recur(const Shape *s, const DeltaWeights *w, float *mixed, float *projected, float *tails, float *states,
-                  const long *counts, long rows, long length) {
-    long C = channels(s), H = s->value_heads, dk = s->key_dim, dv = s->value_dim, kept = s->taps - 1;
-    Rows all = {projected, projected_width(s)};
+static void recur(const Model *m, const Layer *w, const Memory *memory, float *mixed, const long *counts, long rows, long length) {
+    long C = channels(m), H = m->value_heads, dk = m->key_dim, dv = m->value_dim, kept = m->taps - 1;
+    Rows all = {memory->projected, projected_width(m)};
 #pragma omp for collapse(2)
     EACH(b, rows) EACH(h, H) {
-        Rows inputs = from(all, b * length, 0), tail = {tails + b * kept * C, C}, state = {states + (b * H + h) * dk * dv, dv};
-        long key = h / (H / s->key_heads) * dk;
+        Rows inputs = from(all, b * length, 0), tail = {memory->tails + b * kept * C, C};
+        Rows state = {memory->states + (b * H + h) * dk * dv, dv};
+        long key = h / (H / m->key_heads) * dk;
         float qk[2 * dk], *q = qk, *k = qk + dk, v[dv], read[2 * dv];
         EACH(t, counts ? counts[b] : length) {
-            convolve(s, w, q, inputs, tail, t, key, dk);
-            convolve(s, w, k, inputs, tail, t, s->key_heads * dk + key, dk);
-            convolve(s, w, v, inputs, tail, t, 2 * s->key_heads * dk + h * dv, dv);
+            convolve(m, w, q, inputs, tail, t, key, dk);
+            convolve(m, w, k, inputs, tail, t, m->key_heads * dk + key, dk);
+            convolve(m, w, v, inputs, tail, t, 2 * m->key_heads * dk + h * dv, dv);
             float q_scale = 1 / sqrtf((dot(q, q, dk) + 1e-6f) * dk), k_scale = 1 / sqrtf(dot(k, k, dk) + 1e-6f);
             EACH(i, dk) q[i] *= q_scale, k[i] *= k_scale;
             float *z = row(inputs, t) + C, beta = sigmoid(z[H * dv + h]), a = z[H * dv + H + h] + w->dt_bias[h];
-            float decay = exponential(-expf(w->A_log[h]) * (a > 20 ? a : log1pf(expf(a)))), overlap = dot(q, k, dk);
+            float decay = exponential(-w->rates[h] * (a > 20 ? a : log1pf(expf(a)))), overlap = dot(q, k, dk);
             blend((Rows){read, dv}, (Rows){qk, dk}, 1, state, 2, dv, dk, 0);
             EACH(j, dv) v[j] = beta * (v[j] - decay * read[dv + j]), read[j] = decay * read[j] + overlap * v[j];
             EACH(i, dk) {
@@ -83,170 +108,253 @@ static void recur(const Shape *s, const DeltaWeights *w, float *mixed, float *pr
             }
             if (!mixed) continue;
             float *out = mixed + ((b * length + t) * H + h) * dv;
-            rms_norm(out, read, w->out_norm, 0, dv, s->eps);
+            rms_norm(out, read, w->out_norm, dv, m->eps);
             EACH(j, dv) out[j] *= silu(z[h * dv + j]);
         }
     }
 #pragma omp for nowait
     EACH(b, rows) EACH(j, kept) {
         long at = j + (counts ? counts[b] : length);
-        float *tail = tails + b * kept * C;
+        float *tail = memory->tails + b * kept * C;
         memcpy(tail + j * C, at < kept ? tail + at * C : row(all, b * length + at - kept), C * sizeof(float));
     }
 }
 
-int delta_block(const Shape *s, const DeltaWeights *w, float *x, float *projected, float *tails, float *states, long rows,
-                long length) {
-    long T = rows * length, D = s->hidden, C = channels(s), H = s->value_heads, width = H * s->value_dim;
-    float *normed = floats(T * (D + width));
-    if (!normed) return 1;
-    Rows out = {projected, projected_width(s)};
-#pragma omp parallel num_threads(s->threads)
-    {
-        normalize(s, normed, x, w->norm, T);
-        linear(out, normed, w->qkv, T, C, D);
-        linear(from(out, 0, C), normed, w->z, T, width, D);
-        linear(from(out, 0, C + width), normed, w->b, T, H, D);
-        linear(from(out, 0, C + width + H), normed, w->a, T, H, D);
+static void delta_block(Pass p, const Layer *w, const Memory *memory) {
+    long C = channels(p.m), H = p.m->value_heads, width = H * p.m->value_dim;
+    Rows out = {memory->projected, projected_width(p.m)};
+    linear(p, out, w->in[0], C);
+    linear(p, from(out, 0, C), w->in[1], width);
+    linear(p, from(out, 0, C + width), w->in[2], H);
+    linear(p, from(out, 0, C + width + H), w->in[3], H);
 #pragma omp barrier
-        recur(s, w, normed + T * D, projected, tails, states, NULL, rows, length);
-        add_linear(s, x, normed, normed + T * D, w->out, T, width);
+    recur(p.m, w, memory, p.room, NULL, p.rows, p.length);
+    add_linear(p, p.room, w->out, width);
+}
+
+/* Attention. A tile is some neighbouring tokens with one prompt, which they read together. If tiles are few, the prompt
+ * is cut into parts for several threads, and the parts' softmaxes are merged afterwards. */
+
+#define TILE 16
+#define KEYS 64 /* scored at a time */
+
+typedef struct { const Place *places; const float *turns; long *starts, tiles, parts; } Tiling;
+
+/* A query's row of `sums` holds its weighted values [d], then its top score, and the sum of the weights. */
+static void attend(Rows sums, Rows q, long queries, Stored keys, Stored values, long count, long d) {
+    float room[queries * KEYS] __attribute__((aligned(64))), wide[KEYS * d] __attribute__((aligned(64)));
+    Rows scores = {room, KEYS}, read = {(float *)values.data, values.stride};
+    multiply(scores, q, keys, queries, count, d);
+    EACH(i, queries) {
+        float *score = row(scores, i), *sum = row(sums, i), top = sum[d], total = 0;
+#pragma omp simd reduction(max : top)
+        EACH(j, count) top = score[j] > top ? score[j] : top;
+#pragma omp simd reduction(+ : total)
+        EACH(j, count) total += score[j] = exponential(score[j] - top);
+        if (top != sum[d]) {
+            float shrink = exponential(sum[d] - top);
+            EACH(j, d) sum[j] *= shrink;
+            sum[d] = top, sum[d + 1] *= shrink;
+        }
+        sum[d + 1] += total;
     }
-    free(normed);
-    return 0;
+    if (values.kind != SINGLE) {
+        read = (Rows){wide, d};
+        EACH(j, count) load(row(read, j), below(values, j, 0), d);
+    }
+    blend(sums, scores, 1, read, queries, d, count, 1);
 }
 
-/* Read again only the first tokens of what `delta_block` projected, from the tails and states that it started with. */
-int delta_replay(const Shape *s, const DeltaWeights *w, const long *counts, float *projected, float *tails, float *states,
-                 long rows, long length) {
-#pragma omp parallel num_threads(s->threads)
-    recur(s, w, NULL, projected, tails, states, counts, rows, length);
-    return 0;
-}
-
-/* Attention. A row reads its prompt in `shared` [2, prompts, Hk, longest, d], then itself in `own` [2, B, Hk, room, d]. */
-
-typedef struct { long prompt, start, added; } Place;
-
-INLINE void norm_and_rotate(const Shape *s, float *out, const float *x, const float *weight, const float *turns) {
-    long half = s->rotary / 2;
-    rms_norm(out, x, weight, 1, s->head_dim, s->eps);
+INLINE void norm_and_rotate(const Model *m, float *out, const float *x, const float *weight, const float *turns) {
+    long half = m->rotary / 2;
+    if (weight) rms_norm(out, x, weight, m->head_dim, m->eps);
+    else memcpy(out, x, m->head_dim * sizeof(float));
     EACH(i, half) {
         float first = out[i], second = out[half + i];
         out[i] = first * turns[i] - second * turns[half + i], out[half + i] = second * turns[i] + first * turns[half + i];
     }
 }
 
-int attention_block(const Shape *s, const AttentionWeights *w, float *x, const Place *places, float *shared, long prompts,
-                    long longest, float *own, long room, long rows, long length) {
-    long T = rows * length, D = s->hidden, d = s->head_dim, Hk = s->kv_heads, G = s->heads / Hk, width = s->heads * d;
-    float *normed = floats(T * (D + 4 * width + 2 * Hk * d));
-    if (!normed) return 1;
-    float *queries = normed + T * D, *mixed = queries + T * width;
-    Rows projected = {mixed + T * width, 2 * width + 2 * Hk * d}; /* each head's query and gate, then keys, then values */
-    int failed = 0;
-#pragma omp parallel num_threads(s->threads) reduction(| : failed)
-    {
-        normalize(s, normed, x, w->norm, T);
-        linear(projected, normed, w->q, T, 2 * width, D);
-        linear(from(projected, 0, 2 * width), normed, w->k, T, Hk * d, D);
-        linear(from(projected, 0, 2 * width + Hk * d), normed, w->v, T, Hk * d, D);
+INLINE long attention_room(const Model *m, long parts) {
+    return m->heads * (4 * m->head_dim + parts * (m->head_dim + LANES)) + 2 * m->kv_heads * m->head_dim;
+}
+
+static void attention_block(Pass p, const Layer *w, const Memory *memory, const Tiling *tiling) {
+    const Model *m = p.m;
+    long T = p.tokens, d = m->head_dim, Hk = m->kv_heads, G = m->heads / Hk, width = m->heads * d, asked = width << m->gated;
+    Rows projected = {p.room, asked + 2 * Hk * d}; /* each head's query and any gate, then keys, then values */
+    Rows queries = {row(projected, T), d};         /* [Hk, T, G] rows */
+    float *mixed = row(queries, m->heads * T);
+    Rows sums = {mixed + T * width, d + LANES}; /* [parts, Hk, T, G] rows */
+    Stored own = {memory->own, d, m->cache};
+    long to_values = p.rows * Hk * memory->room;
+    linear(p, projected, w->in[0], asked);
+    linear(p, from(projected, 0, asked), w->in[1], Hk * d);
+    linear(p, from(projected, 0, asked + Hk * d), w->in[2], Hk * d);
 #pragma omp barrier
-#pragma omp for
-        EACH(t, T) {
-            long b = t / length, at = places[b].added + t % length, half = s->rotary / 2;
-            float turns[s->rotary], *token = row(projected, t);
-            EACH(i, half) {
-                float angle = (places[b].start + at) * (1 / powf(s->theta, (float)(2 * i) / s->rotary));
-                turns[i] = cosf(angle), turns[half + i] = sinf(angle);
-            }
-            EACH(h, s->heads) norm_and_rotate(s, queries + t * width + h * d, token + 2 * h * d, w->q_norm, turns);
-            EACH(i, width) queries[t * width + i] *= 1 / sqrtf(d);
-            EACH(h, Hk) {
-                float *key = own + ((b * Hk + h) * room + at) * d;
-                norm_and_rotate(s, key, token + 2 * width + h * d, w->k_norm, turns);
-                memcpy(key + rows * Hk * room * d, token + 2 * width + (Hk + h) * d, d * sizeof(float));
-            }
-        }
-        Rows scores = {floats(G * (longest + room)), longest + room};
-        failed = !scores.data;
 #pragma omp for collapse(2)
-        EACH(h, Hk) EACH(t, T) {
-            if (failed) continue;
-            long b = t / length, start = places[b].start, added = places[b].added + t % length + 1;
-            Rows q = {queries + t * width + h * G * d, d}, out = {mixed + t * width + h * G * d, d};
-            Rows prompt = {shared + (places[b].prompt * Hk + h) * longest * d, d}, mine = {own + (b * Hk + h) * room * d, d};
-            dots(scores, q, prompt, G, start, d);
-            dots(from(scores, 0, start), q, mine, G, added, d);
-            EACH(g, G) softmax(row(scores, g), start + added);
-            blend(out, scores, 1, from(prompt, prompts * Hk * longest, 0), G, d, start, 0);
-            blend(out, from(scores, 0, start), 1, from(mine, rows * Hk * room, 0), G, d, added, 1);
-            EACH(g, G) EACH(i, d) row(out, g)[i] *= sigmoid(row(projected, t)[(2 * (h * G + g) + 1) * d + i]);
-        }
-        free(scores.data);
-        add_linear(s, x, normed, mixed, w->out, T, width);
+    EACH(t, T) EACH(h, Hk) {
+        long b = t / p.length, at = (b * Hk + h) * memory->room + tiling->places[b].added + t % p.length;
+        const float *turns = tiling->turns + t * m->rotary, *token = row(projected, t);
+        float key[d], *q = row(queries, (h * T + t) * G);
+        EACH(g, G) norm_and_rotate(m, q + g * d, token + ((h * G + g) * d << m->gated), w->q_norm, turns);
+        EACH(i, G * d) q[i] *= 1 / sqrtf(d);
+        norm_and_rotate(m, key, token + asked + h * d, w->k_norm, turns);
+        store(below(own, at, 0), key, d);
+        store(below(own, at + to_values, 0), token + asked + (Hk + h) * d, d);
     }
-    free(normed);
-    return failed;
+#pragma omp for collapse(2) schedule(dynamic)
+    EACH(tile, tiling->tiles) EACH(part, tiling->parts) {
+        long first = tiling->starts[tile], stop = tiling->starts[tile + 1], count = (stop - first) * G;
+        Place place = tiling->places[first / p.length];
+        Stored keys = {memory->prompts[2 * place.prompt], Hk * d, m->cache}, values = keys;
+        values.data = memory->prompts[2 * place.prompt + 1];
+        Rows mine = from(sums, part * m->heads * T, 0);
+        EACH(h, Hk) EACH(i, count) {
+            float *sum = row(mine, (h * T + first) * G + i);
+            memset(sum, 0, (d + 2) * sizeof(float)), sum[d] = -INFINITY;
+        }
+        for (long j = place.start * part / tiling->parts, end = place.start * (part + 1) / tiling->parts; j < end; j += KEYS)
+            EACH(h, Hk) {
+                long at = (h * T + first) * G;
+                attend(from(mine, at, 0), from(queries, at, 0), count, below(keys, j, h * d), below(values, j, h * d), MIN(KEYS, end - j), d);
+            }
+        for (long i = part; i < (stop - first) * Hk; i += tiling->parts) { /* the parts take turns at the rows' own keys */
+            long t = first + i / Hk, h = i % Hk, b = t / p.length, at = (h * T + t) * G, start = (b * Hk + h) * memory->room;
+            for (long j = 0, end = tiling->places[b].added + t % p.length + 1; j < end; j += KEYS)
+                attend(from(mine, at, 0), from(queries, at, 0), G, below(own, start + j, 0), below(own, start + j + to_values, 0), MIN(KEYS, end - j), d);
+        }
+    }
+#pragma omp for collapse(2)
+    EACH(t, T) EACH(head, m->heads) {
+        Rows parts = {row(sums, (head / G * T + t) * G + head % G), sums.stride * m->heads * T};
+        float *out = mixed + t * width + head * d, top = -INFINITY, total = 0;
+        EACH(part, tiling->parts) top = fmaxf(top, row(parts, part)[d]);
+        EACH(i, d) out[i] = 0;
+        EACH(part, tiling->parts) {
+            float *sum = row(parts, part), share = exponential(sum[d] - top);
+            EACH(i, d) out[i] += share * sum[i];
+            total += share * sum[d + 1];
+        }
+        EACH(i, d) out[i] *= 1 / total;
+        if (m->gated) EACH(i, d) out[i] *= sigmoid(row(projected, t)[(2 * head + 1) * d + i]);
+    }
+    add_linear(p, mixed, w->out, width);
 }
 
 /* The experts, or with none the dense MLP. */
 
-int mlp_block(const Shape *s, const MlpWeights *w, float *x, long T) {
-    long D = s->hidden, E = s->experts, k = E ? s->top : 0, W = s->width, S = s->shared_width;
-    float *normed = floats(T * (2 * D + E + 2 * S + k * (1 + D + 2 * W)));
-    long *choices = malloc((2 * T * k + 2 * E + 1) * sizeof(long));
-    if (!normed || !choices) return free(normed), free(choices), 1;
-    Rows routed = {normed + T * D, D}, inner = {row(routed, T * k), 2 * W}; /* a row for each choice, sorted by expert */
-    float *shared = row(inner, T * k), *logits = shared + T * D, *gate = logits + T * E, *up = gate + T * S, *weights = up + T * S;
-    long *places = choices + T * k, *used = places + T * k, *starts = used + E, count = 0;
-#pragma omp parallel num_threads(s->threads)
-    {
-        normalize(s, normed, x, w->norm, T);
-        linear((Rows){logits, E}, normed, w->router, T, E, D);
-        linear((Rows){gate, S}, normed, w->gate, T, S, D);
-        linear((Rows){up, S}, normed, w->up, T, S, D);
-#pragma omp barrier
-#pragma omp for
-        EACH(t, T) {
-            float opened = E ? sigmoid(dot(normed + t * D, w->shared_gate, D)) : 1;
-            EACH(i, S) gate[t * S + i] = silu(gate[t * S + i]) * up[t * S + i] * opened;
-            if (E) choose_largest(choices + t * k, weights + t * k, logits + t * E, E, k), softmax(weights + t * k, k);
-        }
-        linear((Rows){shared, D}, gate, w->down, T, D, S);
-#pragma omp single
-        {
-            memset(starts, 0, (E + 1) * sizeof(long));
-            EACH(i, T * k) starts[choices[i]]++;
-            EACH(e, E) {
-                if (starts[e] > (e ? starts[e - 1] : 0)) used[count++] = e;
-                starts[e + 1] += starts[e];
-            }
-            EACH(i, T * k) memcpy(row(routed, places[i] = --starts[choices[i]]), normed + i / k * D, D * sizeof(float));
-        }
-#pragma omp for schedule(dynamic)
-        EACH(i, count) {
-            long e = used[i], size = starts[e + 1] - starts[e];
-            Rows tokens = from(routed, starts[e], 0), both = from(inner, starts[e], 0);
-            dots(both, tokens, (Rows){w->experts_gate_up + e * 2 * W * D, D}, size, 2 * W, D);
-            EACH(t, size) EACH(j, W) row(both, t)[j] = silu(row(both, t)[j]) * row(both, t)[W + j];
-            dots(tokens, both, (Rows){w->experts_down + e * D * W, W}, size, D, W);
-        }
-#pragma omp for
-        EACH(t, T) {
-            EACH(j, k) EACH(i, D) shared[t * D + i] += weights[t * k + j] * row(routed, places[t * k + j])[i];
-            EACH(i, D) x[t * D + i] += shared[t * D + i];
-        }
-    }
-    return free(normed), free(choices), 0;
+/* The outputs from `first` on of silu(gate x) * up x. `out` and `spare` point at the first of them. */
+static void swiglu(const Model *m, Rows out, Rows spare, Rows x, Linear gate, Linear up, long tokens, long first, long count) {
+    project(m, out, x, gate, tokens, first, count, m->hidden);
+    project(m, spare, x, up, tokens, first, count, m->hidden);
+    EACH(t, tokens) EACH(j, count) row(out, t)[j] = silu(row(out, t)[j]) * row(spare, t)[j];
 }
 
-/* The last norm, in place, and the logits [T, V]. */
-int head(const Shape *s, const HeadWeights *w, float *x, float *logits, long T) {
-#pragma omp parallel num_threads(s->threads)
-    {
-        normalize(s, x, x, w->norm, T);
-        linear((Rows){logits, s->vocabulary}, x, w->out, T, s->vocabulary, s->hidden);
+INLINE long chosen(const Model *m) { return m->experts ? m->top : 0; }
+INLINE long mlp_room(const Model *m) { return 2 * m->shared_width + chosen(m) * (m->hidden + 2 * m->width + 1) + m->experts + 1; }
+
+/* `numbers` has room for 2 (T k + E + 1). */
+static void mlp_block(Pass p, const Layer *w, long *numbers) {
+    const Model *m = p.m;
+    long T = p.tokens, D = m->hidden, E = m->experts, k = chosen(m), W = m->width, S = m->shared_width;
+    Rows normed = {p.normed, D}, shared = {p.room, S}, spare = {row(shared, T), S};
+    Rows routed = {row(spare, T), D}, inner = {row(routed, T * k), 2 * W}; /* a row for each choice, sorted by expert */
+    Rows logits = {row(inner, T * k), E + 1};                              /* the last is the shared expert's gate */
+    float *weights = row(logits, T);
+    long *choices = numbers, *places = choices + T * k, *used = places + T * k, *starts = used + E, *count = starts + E + 1;
+    linear(p, logits, w->router, E);
+    linear(p, from(logits, 0, E), w->shared_gate, E && S);
+#pragma omp for
+    BLOCKS(j, S) swiglu(m, from(shared, 0, j), from(spare, 0, j), normed, w->gate, w->up, T, j, MIN(COLUMNS, S - j));
+    if (!E) return add_linear(p, shared.data, w->down, S);
+#pragma omp for
+    EACH(t, T) {
+        float opened = S ? sigmoid(row(logits, t)[E]) : 0;
+        EACH(i, S) row(shared, t)[i] *= opened;
+        if (!m->renormalised) softmax(row(logits, t), E);
+        choose_largest(choices + t * k, weights + t * k, row(logits, t), E, k);
+        if (m->renormalised) softmax(weights + t * k, k);
     }
+#pragma omp single
+    {
+        memset(starts, 0, (E + 2) * sizeof(long));
+        EACH(i, T * k) starts[choices[i]]++;
+        EACH(e, E) {
+            if (starts[e] > (e ? starts[e - 1] : 0)) used[(*count)++] = e;
+            starts[e + 1] += starts[e];
+        }
+        EACH(i, T * k) memcpy(row(routed, places[i] = --starts[choices[i]]), row(normed, i / k), D * sizeof(float));
+    }
+    Linear gate_up = w->experts_gate_up;
+#pragma omp for collapse(2)
+    EACH(i, *count) BLOCKS(j, W) {
+        long e = used[i], at = starts[e];
+        Linear up = {below((Stored){gate_up.weight, D, m->weights}, W, 0).data};
+        swiglu(m, from(inner, at, j), from(inner, at, W + j), from(routed, at, 0), gate_up, up, starts[e + 1] - at, 2 * e * W + j, MIN(COLUMNS, W - j));
+    }
+#pragma omp for collapse(2)
+    EACH(i, *count) BLOCKS(j, D) {
+        long e = used[i], at = starts[e];
+        project(m, from(routed, at, j), from(inner, at, 0), w->experts_down, starts[e + 1] - at, e * D + j, MIN(COLUMNS, D - j), W);
+    }
+    if (S) add_linear(p, shared.data, w->down, S);
+#pragma omp for
+    EACH(t, T) EACH(j, k) EACH(i, D) p.x[t * D + i] += weights[t * k + j] * row(routed, places[t * k + j])[i];
+}
+
+static void plan_tiles(Tiling *tiling, const Model *m, long tokens, long length) {
+    long longest = 0;
+    EACH(t, tokens) {
+        const Place *place = tiling->places + t / length;
+        long first = t ? tiling->starts[tiling->tiles - 1] : 0;
+        if (!t || t - first == TILE || place->prompt != tiling->places[first / length].prompt) tiling->starts[tiling->tiles++] = t;
+        longest = MAX(longest, place->start + place->added);
+    }
+    tiling->starts[tiling->tiles] = tokens;
+    tiling->parts = MIN((m->threads - 1) / tiling->tiles + 1, 1 + longest / KEYS + (tokens > 1));
+}
+
+/* tokens [rows, length] -> logits [rows length, V]. Returns 1 if memory ran out. */
+int forward(const Model *m, const Memory *memories, const Place *places, const long *tokens, float *logits, long rows, long length) {
+    long T = rows * length, D = m->hidden, half = m->rotary / 2;
+    long *numbers = malloc((2 * (T * chosen(m) + m->experts + 1) + T + 1) * sizeof(long));
+    if (!numbers) return 1;
+    Tiling tiling = {places, .starts = numbers};
+    plan_tiles(&tiling, m, T, length);
+    long needs[] = {attention_room(m, tiling.parts), mlp_room(m), m->value_heads * m->value_dim}, room = 0;
+    EACH(i, 3) room = MAX(room, needs[i]);
+    float *x = floats(T * (2 * D + room + m->rotary)), *turns = x + T * (2 * D + room);
+    if (!x) return free(numbers), 1;
+    Pass p = {m, x, x + T * D, x + 2 * T * D, rows, length, T};
+    tiling.turns = turns;
+#pragma omp parallel num_threads(m->threads)
+    {
+#pragma omp for
+        EACH(t, T) {
+            load(x + t * D, below((Stored){m->embedding.weight, D, m->weights}, tokens[t], 0), D);
+            EACH(i, half) {
+                float angle = (places[t / length].start + places[t / length].added + t % length) * m->frequencies[i];
+                turns[2 * t * half + i] = cosf(angle), turns[(2 * t + 1) * half + i] = sinf(angle);
+            }
+        }
+        EACH(i, m->layers) {
+            const Layer *w = m->layer + i;
+            normalize(p, w->norm);
+            if (w->taps) delta_block(p, w, memories + i);
+            else attention_block(p, w, memories + i, &tiling);
+            normalize(p, w->mlp_norm);
+            mlp_block(p, w, numbers + T + 1);
+        }
+        normalize(p, m->norm);
+        linear(p, (Rows){logits, m->vocabulary}, m->head, m->vocabulary);
+    }
+    return free(x), free(numbers), 0;
+}
+
+/* Read again only the first tokens of what `forward` projected, into the tails and states that it started from. */
+int replay(const Model *m, const Memory *memories, const long *counts, long rows, long length) {
+#pragma omp parallel num_threads(m->threads)
+    EACH(i, m->layers) if (m->layer[i].taps) recur(m, m->layer + i, memories + i, NULL, counts, rows, length);
     return 0;
 }
