@@ -18,6 +18,7 @@ from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from benchmarks.speed.bench import Bench, Result
 from benchmarks.speed.inference import terminal_log
 from benchmarks.speed.training import every_turn, group_shape
+from nextstate.data.rendering import Renderer
 from nextstate.engine.metrics import training_flops
 from nextstate.engine.stage import NextToken, run_update
 from nextstate.model.checkpoint import Progress
