@@ -65,7 +65,7 @@ class GgufVocabulary:
         if self.pre_tokenizer:
             writer.add_tokenizer_pre(self.pre_tokenizer)
             writer.add_token_merges([" ".join(pair) for pair in self.merges or [(_CUT, _CUT)]])  # it must have one
-        else:  # llama.cpp merges the pair whose result scores highest
+        else:
             ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(self.merges)))}
             writer.add_token_scores([-float(ranks.get(token, len(self.merges))) for token in self.tokens])
             writer.add_add_space_prefix(self._prefixes_space)
@@ -145,7 +145,10 @@ def gguf_vocabulary(renderer: Renderer, size: int, reasoning: bool) -> GgufVocab
     merges = [(left, right) for left, right in described["model"]["merges"]]
     # llama.cpp's server turns thinking on by default, and a model trained without it has never seen `<think>`.
     template = "{% set enable_thinking = false %}" * (not reasoning) + renderer.exported_template(reasoning)
-    if sentencepiece:
+    if sentencepiece:  # llama.cpp merges any two tokens that make a third, in the order of what they make
+        results = dict.fromkeys(left + right for left, right in merges)
+        halves = ((token[:cut], token[cut:]) for token in results for cut in range(1, len(token)))
+        merges = [(left, right) for left, right in halves if left in known and right in known]
         return GgufVocabulary(renderer, None, tokens, types, merges, template)
     if json.dumps(UNIT)[1:-1] in json.dumps(described["pre_tokenizer"]):
         return _with_phrases(renderer, tokens, types, merges, template)

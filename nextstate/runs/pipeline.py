@@ -4,7 +4,7 @@ import gc
 import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from nextstate.atomic import atomic_path, lock_folder, write_json
@@ -28,6 +28,7 @@ from nextstate.engine.world import Ranks, join_world
 from nextstate.errors import UserError
 from nextstate.kernels.paths import kernel_paths
 from nextstate.model.loading import hybrid_config, locate, open_merged, open_weights, read_config, skeleton
+from nextstate.model.lora import CONFIG as ADAPTER_CONFIG
 from nextstate.model.lora import Adapted, add_lora, new_adapter
 from nextstate.model.weights import Initial, Weights, read_json
 from nextstate.progress import notice
@@ -170,7 +171,7 @@ def train_stage(recipe: Recipe, name: StageName, run: RunFolder, world: Ranks) -
     with closing(
         make_stage(recipe, name, data, renderer, prompting.reasoning, run.path / name, world, retrieval)
     ) as stage:
-        weights = _pretrained(recipe, start) if start else _from_scratch(recipe, renderer)
+        weights = _pretrained(recipe, start, run.path / name) if start else _from_scratch(recipe, renderer)
         engine = make_engine(weights, settings, recipe.parallel, world)
         if world.first:
             _announce(f"{name}: {settings.steps:,} steps from {origin or 'scratch'}", engine)
@@ -278,7 +279,7 @@ def _from_scratch(recipe: Recipe, renderer: Renderer) -> Weights:
     return Initial(shape, recipe.seed, renderer.tokenizer.eos_token_id)
 
 
-def _pretrained(recipe: Recipe, start: Path) -> Weights:
+def _pretrained(recipe: Recipe, start: Path, stage_folder: Path) -> Weights:
     """With LoRA, one adapter goes on from stage to stage, on a base that never changes."""
     model = recipe.model
     if not model.lora_rank:
@@ -291,6 +292,11 @@ def _pretrained(recipe: Recipe, start: Path) -> Weights:
             )
         return weights
     adapted = skeleton(weights.config)
-    add_lora(adapted, model.lora_rank, 1.0)
+    # A stage goes on with the adapter that it began with, which in release 0.1.0 left Qwen3-MoE's experts alone.
+    experts = True
+    for file in stage_folder.glob(f"checkpoints/step-*/{ADAPTER_CONFIG}"):
+        with suppress(UserError):  # a damaged checkpoint is reported when the stage resumes
+            experts = bool(read_json(file).get("target_parameters"))
+    add_lora(adapted, model.lora_rank, 1.0, experts)
     base = str(start.resolve()) if Path(model.init).expanduser().exists() else model.init
     return new_adapter(weights, base, adapted.shapes, model.lora_rank, model.lora_alpha, recipe.seed)

@@ -1,6 +1,5 @@
 """llama.cpp's server computes from our GGUF files what we do, and cuts text into the same tokens."""
 
-import json
 from itertools import islice
 from pathlib import Path
 
@@ -60,9 +59,11 @@ def pretrained_tokenizer(pattern=QWEN2):
     )
     tokenizer.train_from_iterator((turn.action for each in TRAJECTORIES[:20] for turn in each.turns), trainer)
     if not pattern:
-        merges, known = json.loads(tokenizer.to_str())["model"]["merges"], tokenizer.get_vocab()
+        known = tokenizer.get_vocab()
+        halves = ((token[:cut], token[cut:]) for token in sorted(known, key=known.get) for cut in range(len(token)))
+        merges = [(left, right) for left, right in halves if left in known and right in known]  # as transformers has it
         known |= {f"<0x{byte:02X}>": len(known) + byte for byte in range(256)}
-        tokenizer.model = models.BPE(known, list(map(tuple, merges)), byte_fallback=True)
+        tokenizer.model = models.BPE(known, merges, byte_fallback=True)
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
         eos_token=special[0],
