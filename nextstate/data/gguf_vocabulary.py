@@ -203,7 +203,8 @@ def _with_phrases(
 
     lengths = defaultdict(set)
     for text in phrases:
-        lengths[(parts := units(text))[0]].add(len(parts))
+        own = units(text)
+        lengths[own[0]].add(len(own))
     settings = {
         "cut": _CUT,
         "replacements": replacements + [(_CUT.join(units(text)), text) for text in whole],

@@ -72,7 +72,7 @@ class FusedBatch(DecodingBatch):
                 for dtype in (backbone.embed_tokens.weight.dtype, model.compute_dtype)
             ),
             *(torch.get_num_threads(), config.rms_norm_eps, ctypes.addressof(self._layers)),
-            *map(self._vector, (rotary_frequencies(config, model.device), backbone.norm)),
+            *(self._vector(rotary_frequencies(config, model.device)), self._vector(backbone.norm)),
             *map(self._linear, (backbone.embed_tokens, model.lm_head or backbone.embed_tokens)),
         )
         self._projected: dict[int, Tensor] = {}
