@@ -1,12 +1,27 @@
-"""What this machine gives a process: its cores, and a folder for what can be made again."""
+"""What this machine gives a process: its cores, its memory, and a folder for what can be made again."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 
 
 def cores() -> int:
     """Those that this process may use, which under `taskset` or Slurm are fewer than the machine has."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def free_memory() -> int:
+    """The bytes that this process can still take, within the limits that a container or Slurm has set."""
+    import psutil  # slow to import, and most commands never ask
+
+    free = psutil.virtual_memory().available
+    with suppress(OSError):
+        own = Path("/sys/fs/cgroup" + Path("/proc/self/cgroup").read_text().rpartition("::")[2].strip())
+        for group in (own, *own.parents):
+            with suppress(OSError, ValueError):  # most groups have no limit
+                limit, stats = int((group / "memory.max").read_text()), (group / "memory.stat").read_text().split()
+                free = min(free, limit - int(stats[stats.index("anon") + 1]))
+    return max(0, free)
 
 
 def cache_folder() -> Path:

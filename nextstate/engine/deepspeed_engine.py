@@ -29,6 +29,7 @@ from nextstate.model.forest import Sample
 from nextstate.model.hybrid import HybridModel
 from nextstate.model.language_model import LanguageModel, Scores
 from nextstate.model.loading import KEPT_IN_FP32, allocate, build
+from nextstate.model.tensor_files import reading_in_order
 from nextstate.model.weights import Weights
 
 _SAMPLER = -1  # a fake module id that marks a parameter as in use
@@ -73,7 +74,8 @@ class DeepSpeedEngine(Engine):
                 else:
                     Fragment.of_frozen(name, parameter, self.shapes[name], world.rank).load(source, [""])
 
-        world.together(load)
+        with reading_in_order():
+            world.together(load)
         self._publish()
 
     def score(self, samples: Sequence[Sample], temperature: float) -> Scores:

@@ -6,27 +6,28 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 
 from nextstate.checksums import Damaged
+from nextstate.engine.background import open_saver
 from nextstate.engine.engine import Engine
-from nextstate.engine.metrics import MetricsLog, utilisation
-from nextstate.engine.saving import drop_older, newest_sound, save_checkpoint, step_folder
+from nextstate.engine.metrics import MetricsLog, profiled, utilisation
+from nextstate.engine.saving import Describe, drop_older, newest_sound, step_folder
 from nextstate.engine.settings import LoggingSettings, StageSettings
 from nextstate.engine.stage import Stage, Stalled, run_update
 from nextstate.engine.world import Ranks
 from nextstate.errors import Interrupted, UserError
 from nextstate.model.checkpoint import Progress, Selection
 from nextstate.model.loading import open_weights
+from nextstate.model.tensor_files import reading_in_order
 from nextstate.model.weights import Weights
 from nextstate.progress import notice
 
 MOST_SKIPPED_IN_A_ROW = 10
 
 
-Describe = Callable[[Path], None]
-"""Adds small files, such as the tokenizer, to a folder of weights."""
 Validate = Callable[[Engine, int], dict[str, float]]
 """The `validation_*` figures of the engine's weights after a step. Every rank calls it and gets the same result."""
 
@@ -47,22 +48,29 @@ def train(
     checkpoint = newest_sound(folder, world)
     stage.begin(engine)
     if checkpoint:
-        engine.restore(checkpoint)
+        with reading_in_order():
+            engine.restore(checkpoint)
         progress, stage.position = checkpoint.progress, checkpoint.progress.position
         if world.first:
             notice(f"{folder.name}: resuming after step {progress.step}")
     last_saved = progress.step
 
-    def prune() -> None:
-        world.once(lambda: drop_older(folder, settings.keep_checkpoints, progress.step))
+    def pruning() -> Callable[[], None]:
+        return partial(drop_older, folder, settings.keep_checkpoints, progress.step)
 
-    def save() -> None:
+    def save(wait: bool, whole_step: bool = True) -> None:
         nonlocal last_saved
         if world.first:
             log.sync()
-        target, last_saved = step_folder(folder, "checkpoints", progress.step), progress.step
-        save_checkpoint(target, engine.pieces(), engine.source, engine.shapes, progress, world, describe)
-        prune()
+        prune, forget = pruning(), stage.saving() if whole_step and world.first else None
+
+        def saved() -> None:
+            prune()
+            if forget:
+                forget()
+
+        last_saved = progress.step
+        saver.save(step_folder(folder, "checkpoints", progress.step), engine.pieces(), progress, saved, wait)
 
     def validated() -> dict[str, float]:
         if not (validate and settings.validates(progress.step)):
@@ -75,27 +83,29 @@ def train(
             if 0 < best.step == progress.step and not _finished(progress, settings):
                 weights = (piece for piece in engine.pieces() if ":" not in piece[0])  # no optimiser state
                 target, best.stored = step_folder(folder, "best", best.step), True
-                save_checkpoint(target, weights, engine.source, engine.shapes, progress, world, describe)
-                prune()
+                saver.save(target, weights, progress, pruning())
         if world.first:
             score = f", score {figures['validation_score']:.1f}" if "validation_score" in figures else ""
             notice(f"{folder.name}: step {progress.step:,}, validation loss {figures['validation_loss']:.4f}{score}")
         return figures | {"validation_seconds": time.perf_counter() - started}
 
-    prune()  # a killed run may have stored best weights after its last checkpoint
+    world.once(pruning())  # a killed run may have stored best weights after its last checkpoint
     with engine.rounding(), ExitStack() as stack:
         signals = stack.enter_context(_stop_signals(signal.SIGINT, signal.SIGTERM, signal.SIGUSR1))
         if world.first:
             log = stack.enter_context(closing(MetricsLog(folder, progress.step, logging)))
+        saver = stack.enter_context(open_saver(engine, describe))
         advance = stack.enter_context(world.progress(folder.name, settings.steps, progress.step))
         if not progress.step and (metrics := validated()) and world.first:
             log.write(0, metrics)
         while not _finished(progress, settings):
             try:
-                metrics = _step(stage, engine, settings, progress)
+                with profiled(folder, progress.step + 1, logging, world):
+                    metrics = _step(stage, engine, settings, progress)
             except (Stalled, Damaged) as error:
                 if progress.step > last_saved:
-                    save()
+                    save(wait=True, whole_step=False)
+                saver.wait()
                 kept = f"step {progress.step} is saved" if progress.step else "no step was made"
                 raise UserError(f"{folder.name} has stopped, and {kept}: {error}") from error
             metrics |= validated()
@@ -107,12 +117,13 @@ def train(
                     f"{folder.name}: {progress.skipped_in_a_row} updates in a row had a non-finite gradient. "
                     f"Start a new run with a lower {folder.name}.learning_rate, or with parallel.precision=fp32"
                 )
+            saver.check()
             stopping = world.anyone(bool(signals))
             if stopping or progress.step % settings.checkpoint_every == 0 or _finished(progress, settings):
-                save()
-                world.once(stage.saved)
+                save(wait=stopping or _finished(progress, settings))
                 stopping = world.anyone(bool(signals))  # one may have come during the save
             if stopping:
+                saver.wait()
                 raise Interrupted(f"{folder.name}: saved step {progress.step}. Run the same command to go on")
     chosen = progress.best.step if progress.best and settings.keep_best else progress.step
     if world.first:

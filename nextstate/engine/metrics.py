@@ -1,19 +1,21 @@
-"""A stage's metrics: the JSON Lines, TensorBoard and W&B logs, and FLOPs, MFU and peak memory."""
+"""A stage's metrics: the JSON Lines, TensorBoard and W&B logs, FLOPs, MFU, peak memory, and profiles."""
 
 import json
 import math
 import os
 import resource
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from tensorboardX import SummaryWriter
 
-from nextstate.atomic import write_text
+from nextstate.atomic import atomic_path, write_text
 from nextstate.engine.engine import Engine, Tree
 from nextstate.engine.settings import LoggingSettings
+from nextstate.engine.world import Ranks
 from nextstate.errors import import_extra
 from nextstate.model.config import ModelConfig
 from nextstate.model.forest import shared_spans
@@ -66,6 +68,22 @@ def _step_of(line: bytes) -> int | None:
         return int(json.loads(line.decode())["step"])
     except (ValueError, LookupError, TypeError):
         return None
+
+
+@contextmanager
+def profiled(folder: Path, step: int, settings: LoggingSettings, world: Ranks) -> Iterator[None]:
+    """Write the block's Chrome trace and a table of its operators, if this step and rank are to be profiled."""
+    if step not in settings.profile_steps or world.rank not in settings.profile_ranks:
+        yield
+        return
+    with torch.profiler.profile(record_shapes=True) as profiler:
+        yield
+    stem = folder / "profile" / f"step-{step}-rank-{world.rank}"
+    with atomic_path(stem.with_suffix(".json.gz")) as trace:
+        profiler.export_chrome_trace(str(trace))
+    order = "self_cpu_time_total" if world.device.type == "cpu" else "self_device_time_total"
+    write_text(stem.with_suffix(".txt"), profiler.key_averages().table(sort_by=order, row_limit=40))
+    notice(f"{folder.name}: profiled step {step:,} in {stem}.txt and .json.gz")
 
 
 # Dense bf16 peaks from NVIDIA's data sheets. The first name that matches counts.

@@ -1,7 +1,8 @@
-"""A stage's checkpoints: writing one atomically from many ranks, finding the newest sound one, and pruning."""
+"""A stage's checkpoints and its model: writing them atomically from many ranks, resuming, and pruning."""
 
 import shutil
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -13,13 +14,16 @@ from nextstate.atomic import flush, publish
 from nextstate.checksums import Checksum, Damaged, read_checksums, verify_file, write_checksums
 from nextstate.engine.world import Ranks
 from nextstate.errors import UserError
-from nextstate.model.checkpoint import MANIFEST, Checkpoint, CheckpointManifest, Progress
-from nextstate.model.tensor_files import write_files
+from nextstate.model.checkpoint import MANIFEST, Checkpoint, CheckpointManifest, Entry, Progress, list_pieces, write_index
+from nextstate.model.lora import Adapted
+from nextstate.model.tensor_files import name_model_files, write_files
 from nextstate.model.weights import Shapes, Weights
 from nextstate.progress import notice
 
 Piece = tuple[str, int, Tensor]
 """A tensor's name, the first row held, and those rows."""
+Describe = Callable[[Path], None]
+"""Adds small files, such as the tokenizer, to a folder of weights."""
 
 
 def save_checkpoint(
@@ -29,12 +33,73 @@ def save_checkpoint(
     shapes: Shapes,
     progress: Progress,
     world: Ranks,
-    describe: Callable[[Path], None] | None = None,
+    describe: Describe | None = None,
 ) -> None:
     """Every rank calls this with its own pieces. The folder appears only when all of them are on disk.
 
     The source's layout and other tensors go in too, so the checkpoint converts without it. `describe` adds small files.
     """
+    entries: list[Entry] = []
+    checksums: dict[Path, Checksum] = {}
+
+    def tensors() -> Iterator[tuple[str, Tensor]]:
+        own = ((f"{name}@{start}", tensor) for name, start, tensor in pieces if len(tensor))
+        carried = source.layout.carried(shapes) if world.first else []
+        return chain(own, ((f"carried:{key}", source.read_carried(key)) for key in carried))
+
+    def write() -> None:
+        files = set(write_files(scratch, f"rank-{world.rank}", tensors()).values())
+        checksums.update(_settle(files))
+        entries.extend(list_pieces(files))
+
+    def conclude() -> None:
+        write_index(scratch, chain.from_iterable(listed for listed, _ in parts))
+        manifest = CheckpointManifest(progress=progress, dtypes=source.layout.dtypes, tied=source.layout.tied)
+        (scratch / MANIFEST).write_text(manifest.model_dump_json())
+        write_checksums(scratch, {file.name: checksum for _, part in parts for file, checksum in part.items()})
+
+    with _published(folder, source, describe, world) as scratch:
+        world.together(write)
+        parts = world.collect((entries, checksums))
+        world.once(conclude)
+
+
+def export_model(
+    weights: Weights, folder: Path, shapes: Shapes, world: Ranks, describe: Describe | None = None, quiet: bool = False
+) -> None:
+    """Write a Hugging Face folder, with its tensors divided between the ranks. Every rank must call this."""
+    files: dict[str, Path] = {}
+    checksums: dict[Path, Checksum] = {}
+
+    def write() -> None:
+        if not isinstance(weights, Adapted):
+            files.update(weights.write_share(scratch, shapes, world.rank, world.size, quiet or not world.first))
+            checksums.update(_settle(set(files.values())))
+        elif world.first:  # an adapter is one file
+            weights.write(scratch, shapes)
+
+    def conclude() -> None:
+        keys = {key: file for part, _ in parts for key, file in part.items()}
+        names = name_model_files(scratch, keys) if keys else {}
+        if describe:
+            describe(scratch)
+        write_checksums(scratch, {names[file]: checksum for _, part in parts for file, checksum in part.items()})
+
+    with _published(folder, weights, None, world) as scratch:
+        world.together(write)
+        parts = world.collect((files, checksums))
+        world.once(conclude)
+
+
+def _settle(files: set[Path]) -> dict[Path, Checksum]:
+    """Flush and checksum files on the node that wrote them, where they are still cached."""
+    flush(files)
+    return {file: Checksum.of(file) for file in files}
+
+
+@contextmanager
+def _published(folder: Path, source: Weights, describe: Describe | None, world: Ranks) -> Iterator[Path]:
+    """Yield a scratch folder with the source's small files, and rename it to `folder` if the block succeeds."""
     scratch = folder.with_name(f".partial-{folder.name}")
 
     def begin() -> None:
@@ -42,22 +107,10 @@ def save_checkpoint(
         source.write_descriptions(scratch)
         if describe:
             describe(scratch)
-        manifest = CheckpointManifest(progress=progress, dtypes=source.layout.dtypes, tied=source.layout.tied)
-        (scratch / MANIFEST).write_text(manifest.model_dump_json())
-
-    def tensors() -> Iterator[tuple[str, Tensor]]:
-        own = ((f"{name}@{start}", tensor) for name, start, tensor in pieces if len(tensor))
-        carried = source.layout.carried(shapes) if world.first else []
-        return chain(own, ((f"carried:{key}", source.read_carried(key)) for key in carried))
-
-    def write() -> dict[str, Checksum]:
-        flush(files := set(write_files(scratch, f"rank-{world.rank}", tensors()).values()))
-        return {file.name: Checksum.of(file) for file in files}
 
     try:
         world.once(begin)
-        written = {name: checksum for part in world.together(write) for name, checksum in part.items()}
-        world.once(lambda: write_checksums(scratch, written))
+        yield scratch
         world.once(lambda: publish(scratch, folder))
     except OSError as error:
         raise UserError(

@@ -80,8 +80,8 @@ class ParallelSettings(Settings):
     """
     micro_batch_tokens: PositiveInt = 16_384
     """The most tokens in one forward pass of a context group. A larger trajectory or GSPO group runs alone."""
-    recompute: bool = False
-    """Keep only each layer's input, and run the layer again in the backward pass."""
+    recompute: bool | Literal["selective"] = False
+    """Keep only each layer's input, and run it again in the backward pass. `selective` keeps attention's output too."""
     expert: PositiveInt = 1
     """Ranks that divide the experts between them."""
     context: PositiveInt = 1
@@ -90,6 +90,8 @@ class ParallelSettings(Settings):
     """Ranks that share one copy of the weights; further ranks hold replicas (HSDP). 0 means all ranks."""
     offload: bool = False
     """Keep weights, gradients and optimiser state in CPU memory."""
+    background_saves: bool = True
+    """Write checkpoints from a copy in host memory while training goes on, if there is room for one."""
     zero_stage: Literal[2, 3] = 3
     """For the `deepspeed` engine."""
 
@@ -99,6 +101,10 @@ class LoggingSettings(Settings):
 
     wandb_project: str = ""
     """Also send them to this Weights & Biases project."""
+    profile_steps: list[PositiveInt] = Field(default_factory=list)
+    """Record these steps of each stage with torch's profiler, in `<stage>/profile`."""
+    profile_ranks: list[NonNegativeInt] = Field(default_factory=lambda: [0])
+    """The ranks that do so."""
 
 
 def check_layout(parallel: ParallelSettings, stage: StageSettings, config: ModelConfig | None, ranks: int) -> None:

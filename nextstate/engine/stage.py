@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -45,8 +45,12 @@ class Stage(ABC):
     def begin(self, engine: Engine) -> None:  # noqa: B027
         """Called on every start, while the engine has the stage's first weights: before a checkpoint is restored."""
 
-    def saved(self) -> None:  # noqa: B027
-        """Called on the first rank when a step has been finished and saved."""
+    def saving(self) -> Callable[[], None] | None:
+        """Called on the first rank when a finished step is to be saved.
+
+        The result is called once the checkpoint is on disk: perhaps on another thread, while later steps run.
+        """
+        return None
 
     def close(self) -> None:  # noqa: B027
         """Close connections and stop threads."""

@@ -20,6 +20,7 @@ from nextstate.model.checkpoint import Checkpoint
 from nextstate.model.forest import Sample
 from nextstate.model.language_model import Scores
 from nextstate.model.loading import KEPT_IN_FP32, allocate, build
+from nextstate.model.tensor_files import reading_in_order
 from nextstate.model.weights import Weights
 
 
@@ -40,7 +41,8 @@ class TorchEngine(Engine):
             for shard in shards:
                 shard.value.copy_(source.read(shard.name, shard.shape, shard.rows))
 
-        world.together(load)
+        with reading_in_order():
+            world.together(load)
         self.shards = [shard for shard in shards if shard.parameter.requires_grad]
         self.optimizer = Optimizer(self.shards, settings, self.dtype, world.device)
 

@@ -5,20 +5,21 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed._functional_collectives import all_to_all_single_autograd, wait_tensor
+from torch.distributed.distributed_c10d import _set_pg_timeout, _world
 
 from nextstate.errors import UserError
 from nextstate.progress import Advance, progress
 
 Item = TypeVar("Item")
 Value = TypeVar("Value")
-# Ranks wait while the first one prepares data or writes out a model of hundreds of gigabytes.
-_TIMEOUT = timedelta(hours=4)
+# Ranks wait while the first one prepares data, and while the slowest one samples or waits for a judge.
+TIMEOUT = timedelta(hours=4)
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Ranks:
     rank: int = 0
     size: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009
+    group: dist.ProcessGroup | None = None
+    """None is the default group."""
 
     @property
     def first(self) -> bool:
@@ -36,10 +39,18 @@ class Ranks:
         if not dist.is_initialized():
             dist.init_process_group(_backend(self.device), store=dist.HashStore(), rank=0, world_size=1)
 
+    @contextmanager
+    def on_host(self) -> Iterator["Ranks"]:
+        """The same ranks in a gloo group of their own, which another thread can use while this one trains."""
+        group = dist.new_group(backend="gloo", timeout=TIMEOUT) if self.size > 1 else None
+        yield Ranks(self.rank, self.size, group=group)
+        if group:
+            dist.destroy_process_group(group)
+
     def sum(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
             tensor = tensor.to(self.device, copy=True)
-            dist.all_reduce(tensor)
+            dist.all_reduce(tensor, group=self.group)
         return tensor
 
     def sum_in_place(self, tensors: list[Tensor]) -> None:
@@ -56,8 +67,23 @@ class Ranks:
         """Every rank's value, on every rank."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, self.group)
         return values
+
+    def collect(self, value: Value) -> list[Value]:
+        """Every rank's value, on the first rank alone. The others get an empty list."""
+        values = [value] * self.size if self.first else []
+        if self.size > 1:
+            dist.gather_object(value, values or None, dst=0, group=self.group)
+        return values
+
+    def scatter(self, values: list[Value]) -> Value:
+        """This rank's item of the first rank's `values`. What the other ranks pass is ignored."""
+        if self.size == 1:
+            return values[0]
+        own: list[Any] = [None]
+        dist.scatter_object_list(own, values if self.first else None, src=0, group=self.group)
+        return own[0]
 
     def together(self, work: Callable[[], Value]) -> list[Value]:
         """Run `work` on every rank and gather the results.
@@ -96,10 +122,22 @@ def join_world() -> Iterator[Ranks]:
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.cuda.set_device(device)
     if "RANK" in os.environ and not dist.is_initialized():
-        dist.init_process_group(_backend(device), timeout=_TIMEOUT)
+        dist.init_process_group(_backend(device), timeout=TIMEOUT)
     yield Ranks(dist.get_rank(), dist.get_world_size(), device) if dist.is_initialized() else Ranks(device=device)
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+@contextmanager
+def long_timeouts() -> Iterator[None]:
+    """Give our timeout to the groups that a device mesh or DeepSpeed forms inside the block.
+
+    A subgroup does not inherit it, and NCCL would abort the job after ten minutes of waiting for a slow rank.
+    """
+    before = set(_world.pg_map)
+    yield
+    for group in set(_world.pg_map) - before:
+        _set_pg_timeout(TIMEOUT, group)
 
 
 def _backend(device: torch.device) -> str:

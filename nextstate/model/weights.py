@@ -13,6 +13,7 @@ import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,8 @@ from torch import Tensor
 
 from nextstate.errors import UserError
 from nextstate.model.config import ModelConfig
-from nextstate.model.tensor_files import INDEX, TensorFiles, write_model_files
+from nextstate.model import tensor_files
+from nextstate.model.tensor_files import INDEX, TensorFiles, name_model_files, write_files
 from nextstate.progress import progress
 
 Shapes = dict[str, tuple[int, ...]]
@@ -99,19 +101,32 @@ class Weights(ABC):
     def write(self, folder: Path, shapes: Shapes, quiet: bool = False) -> None:
         """Write a Hugging Face folder, a tensor at a time."""
         self.write_descriptions(folder)
-        write_model_files(folder, self._stored(shapes, quiet))
+        name_model_files(folder, self.write_share(folder, shapes, 0, 1, quiet))
+
+    def write_share(self, folder: Path, shapes: Shapes, rank: int, ranks: int, quiet: bool) -> dict[str, Path]:
+        """Write one rank's run of the tensors, and return each key's file. `name_model_files` completes the folder.
+
+        No more ranks write than there are files to fill. They are evenly spaced, to spread the work over the nodes.
+        """
+        sizes = list(map(math.prod, shapes.values()))
+        total, starts = sum(sizes), accumulate(sizes[:-1], initial=0)
+        writers = max(1, min(ranks, 4 * total // tensor_files.FILE_BYTES))
+        owners = (start * writers // total * ranks // writers for start in starts)
+        own = {name: shapes[name] for name, owner in zip(shapes, owners, strict=True) if owner == rank}
+        carried = [] if rank else self.layout.carried(shapes)
+        return write_files(folder, f"part-{rank:05}", self._stored(own, carried, quiet))
 
     def write_descriptions(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         for name, content in self.descriptions().items():
             (folder / name).write_bytes(content)
 
-    def _stored(self, shapes: Shapes, quiet: bool) -> Iterable[tuple[str, Tensor]]:
+    def _stored(self, shapes: Shapes, carried: list[str], quiet: bool) -> Iterable[tuple[str, Tensor]]:
         with nullcontext(lambda: None) if quiet else progress("writing weights", len(shapes)) as advance:
             for name, shape in shapes.items():
                 yield from self.layout.pieces(name, self.read(name, shape))
                 advance()
-        for key in self.layout.carried(shapes):
+        for key in carried:
             yield key, self.read_carried(key)
 
 

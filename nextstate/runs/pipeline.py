@@ -5,10 +5,11 @@ import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
-from nextstate.atomic import atomic_path, lock_folder, write_json
-from nextstate.checksums import CHECKSUMS, Damaged, write_checksums
+from nextstate.atomic import lock_folder, write_json
+from nextstate.checksums import CHECKSUMS, Damaged
 from nextstate.data.pools import held_out_sample
 from nextstate.data.prepared import Prepared
 from nextstate.data.prompting import FILE as PROMPTING_FILE
@@ -20,11 +21,11 @@ from nextstate.data.trajectory import Trajectory
 from nextstate.engine.deepspeed_engine import DeepSpeedEngine
 from nextstate.engine.engine import Engine
 from nextstate.engine.loop import train
-from nextstate.engine.saving import verify_together
+from nextstate.engine.saving import export_model, verify_together
 from nextstate.engine.settings import ParallelSettings, StageSettings, check_layout
 from nextstate.engine.stage import Stage
 from nextstate.engine.torch_engine import TorchEngine
-from nextstate.engine.world import Ranks, join_world
+from nextstate.engine.world import Ranks, join_world, long_timeouts
 from nextstate.errors import UserError
 from nextstate.kernels.paths import kernel_paths
 from nextstate.model.loading import hybrid_config, locate, open_merged, open_weights, read_config, skeleton
@@ -160,13 +161,6 @@ def train_stage(recipe: Recipe, name: StageName, run: RunFolder, world: Ranks) -
         write_json(file, (read_json(file) if file.exists() else {}) | {"eos_token_id": sorted(renderer.stop_tokens)})
         prompting.write(folder)
 
-    def export(chosen: Weights) -> None:
-        with atomic_path(run.model(name)) as folder:
-            chosen.write(folder, engine.shapes)
-            if chosen is engine.source:
-                describe(folder, initial)
-            write_checksums(folder)
-
     retrieval = retrieval_for(recipe, run, data) if name != "cpt" else None
     with closing(
         make_stage(recipe, name, data, renderer, prompting.reasoning, run.path / name, world, retrieval)
@@ -181,7 +175,8 @@ def train_stage(recipe: Recipe, name: StageName, run: RunFolder, world: Ranks) -
             generating = _generating(recipe, stage, held_out, renderer) if settings.scores else None
             validation = Validation(held_out, renderer, initial, prompting, generating, retrieval)
         chosen = train(stage, engine, run.path / name, recipe.logging, describe, validation)
-    world.once(lambda: export(chosen))
+    unchanged = partial(describe, prompting=initial) if chosen is engine.source else None
+    export_model(chosen, run.model(name), engine.shapes, world, unchanged)
 
 
 def _verify_model(folder: Path, world: Ranks) -> None:
@@ -268,7 +263,8 @@ def _teaching(recipe: Recipe, data: Prepared, folder: Path) -> Teaching:
 
 def make_engine(weights: Weights, settings: StageSettings, parallel: ParallelSettings, world: Ranks) -> Engine:
     gc.collect()  # an earlier stage's model refers to itself through its hooks, and holds its memory until now
-    return (DeepSpeedEngine if parallel.engine == "deepspeed" else TorchEngine)(weights, settings, parallel, world)
+    with long_timeouts():
+        return (DeepSpeedEngine if parallel.engine == "deepspeed" else TorchEngine)(weights, settings, parallel, world)
 
 
 def _from_scratch(recipe: Recipe, renderer: Renderer) -> Weights:

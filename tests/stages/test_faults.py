@@ -100,7 +100,7 @@ def test_sigkill_at_random_moments_loses_nothing(recipe_for, unbroken, tmp_path)
             "checkpoints/.partial-step-*2/rank-*",
             "metrics.jsonl",
             "checkpoints/step-*",
-            ".partial-*-model",
+            ".partial-model",
         ):
             started = time.time()
             process = processes.Process(target=_train_with_slow_saves, args=(recipe, tmp_path, stage))

@@ -2,7 +2,7 @@
 
 import shutil
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -68,8 +68,11 @@ class Gspo(Stage):
         if self.references:
             self.references.complete(self.world, partial(self.policy, engine))
 
-    def saved(self) -> None:
+    def saving(self) -> Callable[[], None]:
         """Verdicts are kept for the steps that a restart would repeat. Over a whole run they would be millions."""
+        return partial(_delete, list(self._cache.rglob("*.json")))
+
+    def _forget_verdicts(self) -> None:
         shutil.rmtree(self._cache, ignore_errors=True)
 
     def close(self) -> None:
@@ -126,7 +129,7 @@ class Gspo(Stage):
             reason = next(iter(reasons.most_common(1)), (f"{self.settings.reward} returned None",))[0]
             asked = [each.reward.failed for each in everyone if each.tagged]
             if all(asked) and len(asked) >= self.settings.group_size:
-                self.world.once(self.saved)  # or a repaired judge would never be asked
+                self.world.once(self._forget_verdicts)  # or a repaired judge would never be asked
                 raise UserError(f"all {len(asked):,} judgements of step {step} failed ({reason}). Check the judge")
             self._warn("failed", f"a judgement failed ({reason}). It earns 0, and is counted in judge_failures")
         return [[each for each in group if not each.sampled.error] for group in groups]
@@ -171,6 +174,11 @@ class Gspo(Stage):
         if kind not in self._warned and self.world.first:
             notice(f"warning: {message}")
         self._warned.add(kind)
+
+
+def _delete(files: list[Path]) -> None:
+    for file in files:
+        file.unlink(missing_ok=True)
 
 
 def _rollouts(prompt: Prompt, group: list[_Judged]) -> list[Rollout]:
