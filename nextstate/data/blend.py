@@ -21,6 +21,9 @@ class Corpus(Protocol):
 
     def __getitem__(self, index: int) -> Document: ...
 
+    def length(self, index: int) -> int:
+        """A document's tokens, without reading them."""
+
 
 def interleave_reference(sizes: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
     """For each place, the corpus that lags its share the most, and how many documents that corpus gave before."""
@@ -61,6 +64,11 @@ class Blend:
         return interleave_reference(self._sizes)
 
     def __getitem__(self, index: int) -> Document:
+        corpus, place = self.locate(index)
+        return corpus[place]
+
+    def locate(self, index: int) -> tuple[Corpus, int]:
+        """The corpus of the i-th document, and its place there."""
         if index < 0:
             raise IndexError("the stream of documents has no end to count from")
         epoch, place = divmod(index, self.epoch)
@@ -71,4 +79,4 @@ class Blend:
             # Unlike Generator, RandomState gives the same numbers in every release of NumPy.
             random = np.random.RandomState([self._seed % 2**32, which, lap % 2**32])
             self._orders[which] = lap, random.permutation(len(corpus))
-        return corpus[int(self._orders[which][1][position])]
+        return corpus, int(self._orders[which][1][position])

@@ -163,13 +163,13 @@ class _Parts:
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def _locate(self, index: int) -> tuple[str, int, int | None]:
+    def _locate(self, index: int, with_crc: bool = True) -> tuple[str, int, int | None]:
         """A record's files without their suffixes, its row in them, and its CRC-32 if that was stored."""
         index = range(len(self))[index]
         number = bisect_right(self._starts, index) - 1
         part, row = self._parts[number], index - self._starts[number]
         prefix = f"{self._folder}/{part.path}"
-        return prefix, row, _read_number(prefix + CRC, row, 4) if part.checksums else None
+        return prefix, row, _read_number(prefix + CRC, row, 4) if part.checksums and with_crc else None
 
 
 def _read_number(file: str, row: int, width: int) -> int:
@@ -187,7 +187,7 @@ def _damaged(prefix: str, row: int) -> Damaged:
     return Damaged(f"record {row + 1:,} of {prefix}.* is damaged. {_REPAIR}")
 
 
-class _Trajectories(_Parts, Sequence[Trajectory]):
+class StoredPool(_Parts, Sequence[Trajectory]):
     @overload
     def __getitem__(self, index: int) -> Trajectory: ...
 
@@ -205,11 +205,27 @@ class _Trajectories(_Parts, Sequence[Trajectory]):
                 return Trajectory.model_validate_json(line)
         raise _damaged(prefix, row)
 
+    def record_bytes(self, index: int) -> int:
+        """A trajectory's size on disk, without reading it."""
+        prefix, row, _ = self._locate(index, with_crc=False)
+        with suppress(FileNotFoundError):
+            start, stop = (_read_number(f"{prefix}.offsets", each, 8) for each in (row, row + 1))
+            if stop > start:
+                return stop - start
+        raise _damaged(prefix, row)
+
 
 class _Corpus(_Parts):
     def __init__(self, folder: Path, parts: list[Part], open_indexed: Callable[[str], Indexed]):
         super().__init__(folder, parts)
         self._open = open_indexed
+
+    def length(self, index: int) -> int:
+        prefix, row, _ = self._locate(index, with_crc=False)
+        with suppress(UserError, IndexError):
+            if (length := int(self._open(prefix).lengths[row])) > 0:
+                return length
+        raise _damaged(prefix, row)
 
     def __getitem__(self, index: int) -> Document:
         prefix, row, crc = self._locate(index)
@@ -256,10 +272,10 @@ class Prepared:
             if size := self.size(name):
                 yield from self.pool(name)[:: max(1, size // count)]
 
-    def pool(self, pool: Pool) -> Sequence[Trajectory]:
+    def pool(self, pool: Pool) -> StoredPool:
         if not self.size(pool):
             raise self._empty(pool)
-        return _Trajectories(self.path, self.manifest.pools.get(pool, []))
+        return StoredPool(self.path, self.manifest.pools.get(pool, []))
 
     def documents(self, seed: int) -> Blend:
         """The CPT pool and the knowledge corpora, as an endless stream of `(tokens, supervised)`."""

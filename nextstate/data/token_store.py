@@ -108,6 +108,9 @@ class MegatronCorpus:
     def __len__(self) -> int:
         return len(self._windows)
 
+    def length(self, index: int) -> int:
+        return int(self._windows[index, 2])
+
     def __getitem__(self, index: int) -> Document:
         # A document's sequences lie end to end, so a window may run on from its first one.
         tokens = self._dataset.get(*self._windows[index].tolist()).astype(np.int64)

@@ -6,6 +6,7 @@ import platform
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,6 +24,23 @@ Tree = Sequence[Sample]
 """Samples with a common prefix. They are never split between micro-batches."""
 IDLE = [Sample(np.zeros(2, dtype=np.int64), np.array([False, True]))]
 """A dummy batch. A rank with no work runs it with zero loss weight, so that it joins every collective."""
+
+
+class BatchSize(NamedTuple):
+    tokens: int
+    """Of all samples, each counted whole."""
+    computed: int
+    """The same, with a shared prefix counted once."""
+    flops: float
+
+
+class OwnTrees(list[Tree]):
+    """The trees of a global batch that this rank's context group has read. No rank holds the others'."""
+
+    passes: int
+    """The micro-batches that every rank runs: as many as the busiest one needs."""
+    whole: BatchSize
+    """Of the global batch."""
 
 
 class Engine(ABC):
@@ -50,18 +68,27 @@ class Engine(ABC):
         """The groups of samples that packing keeps together: trees, or single samples if prefixes are not shared."""
         return trees if self.model.shares_prefixes else [[sample] for tree in trees for sample in tree]
 
+    def own_places(self, sizes: Sequence[int]) -> list[int]:
+        """Deal out items of these sizes evenly, and return the places of those that this rank's context group gets."""
+        context = self.parallel.context
+        return divide(sizes, self.world.size // context, sum(sizes) + 1)[self.world.rank // context][0]
+
     def micro_batches(self, trees: Sequence[Tree]) -> list[list[Sample]]:
-        """This rank's micro-batches. The ranks of a context group get the same ones."""
+        """This rank's micro-batches, of a global batch or of its own trees. A context group gets the same ones."""
         units, context = self.units(trees), self.parallel.context
-        ranks = divide(list(map(shared_size, units)), self.world.size // context, self.parallel.micro_batch_tokens)
-        return [[sample for index in batch for sample in units[index]] for batch in ranks[self.world.rank // context]]
+        sizes, budget = list(map(shared_size, units)), self.parallel.micro_batch_tokens
+        if isinstance(trees, OwnTrees):
+            (batches,) = divide(sizes, 1, budget, trees.passes)
+        else:
+            batches = divide(sizes, self.world.size // context, budget)[self.world.rank // context]
+        return [[sample for index in batch for sample in units[index]] for batch in batches]
 
     def score(self, samples: Sequence[Sample], temperature: float) -> Scores:
         return self.model.score(samples, temperature)
 
     @torch.no_grad()
     def logprobs(self, trees: Sequence[Tree], temperature: float) -> list[Sequence[Tensor]]:
-        """For each tree, the log-probs of each sample's targets: on the CPU of every rank."""
+        """For each tree, the log-probs of each sample's targets, on the CPU. Of a global batch, every rank gets all."""
         places = {sample: (index, place) for index, tree in enumerate(trees) for place, sample in enumerate(tree)}
         own: dict[tuple[int, int], Tensor] = {}
         for samples in self.micro_batches(trees):
@@ -69,7 +96,8 @@ class Engine(ABC):
             if samples:
                 pieces = logprobs.split([sample.targets for sample in samples])
                 own |= {places[sample]: piece.clone() for sample, piece in zip(samples, pieces, strict=True)}
-        merged = {place: piece for part in self.world.gather(own) for place, piece in part.items()}
+        parts = [own] if isinstance(trees, OwnTrees) else self.world.gather(own)
+        merged = {place: piece for part in parts for place, piece in part.items()}
         return [[merged[places[sample]] for sample in tree] for tree in trees]
 
     @abstractmethod
@@ -92,6 +120,10 @@ class Engine(ABC):
     def restore(self, checkpoint: Checkpoint) -> None: ...
 
 
+def count_tokens(trees: Sequence[Tree]) -> int:
+    return sum(len(sample.tokens) for tree in trees for sample in tree)
+
+
 def compute_dtype(precision: str, device: torch.device) -> torch.dtype:
     if precision == "auto":
         native = torch.cuda.is_bf16_supported(False) if device.type == "cuda" else torch.cpu._is_avx512_bf16_supported()
@@ -110,15 +142,15 @@ def keep_freed_memory() -> None:
         ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
 
 
-def divide(sizes: Sequence[int], ranks: int, budget: int) -> list[list[list[int]]]:
-    """For each rank, its micro-batches, as indices into `sizes`.
+def divide(sizes: Sequence[int], ranks: int, budget: int, at_least: int = 1) -> list[list[list[int]]]:
+    """For each rank, its micro-batches, as indices into `sizes`: `at_least` that many.
 
     Every forward pass is a collective, so all ranks get the same number of micro-batches, some perhaps empty. Ranks
     wait for each other at every layer, so the passes that run at the same time are alike in size. A micro-batch
     holds at most `budget` tokens, unless one tree alone is larger.
     """
     largest_first = sorted(range(len(sizes)), key=lambda index: -sizes[index])
-    rounds = max(1, -(-sum(min(size, budget) for size in sizes) // (ranks * budget)))
+    rounds = max(at_least, -(-sum(min(size, budget) for size in sizes) // (ranks * budget)))
     while True:
         bins: list[tuple[int, int, list[int]]] = [(0, number, []) for number in range(rounds * ranks)]
         for index in largest_first:

@@ -13,12 +13,12 @@ import torch
 from tensorboardX import SummaryWriter
 
 from nextstate.atomic import atomic_path, write_text
-from nextstate.engine.engine import Engine, Tree
+from nextstate.engine.engine import BatchSize, Engine, Tree, count_tokens
 from nextstate.engine.settings import LoggingSettings
 from nextstate.engine.world import Ranks
 from nextstate.errors import import_extra
 from nextstate.model.config import ModelConfig
-from nextstate.model.forest import shared_spans
+from nextstate.model.forest import shared_size, shared_spans
 from nextstate.model.hybrid import HybridModel
 from nextstate.model.weights import Shapes
 from nextstate.progress import notice
@@ -90,9 +90,10 @@ def profiled(folder: Path, step: int, settings: LoggingSettings, world: Ranks) -
 _PEAK_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "B200": 2250, "A100": 312}
 
 
-def model_flops(engine: Engine, trees: Sequence[Tree]) -> float:
-    """The FLOPs of training on `trees`, or 0 for a model of another architecture."""
-    return training_flops(engine.model.config, engine.shapes, trees) if isinstance(engine.model, HybridModel) else 0.0
+def batch_size(engine: Engine, trees: Sequence[Tree]) -> BatchSize:
+    """FLOPs are 0 for a model of another architecture."""
+    flops = training_flops(engine.model.config, engine.shapes, trees) if isinstance(engine.model, HybridModel) else 0.0
+    return BatchSize(count_tokens(trees), sum(map(shared_size, engine.units(trees))), flops)
 
 
 def training_flops(config: ModelConfig, shapes: Shapes, trees: Sequence[Tree]) -> float:

@@ -11,17 +11,17 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from nextstate.engine.engine import IDLE, Engine, Tree
-from nextstate.engine.metrics import model_flops
+from nextstate.engine.engine import IDLE, Engine, OwnTrees, Tree, count_tokens
+from nextstate.engine.metrics import batch_size
 from nextstate.errors import UserError
 from nextstate.model.checkpoint import Progress
-from nextstate.model.forest import Sample, shared_size
+from nextstate.model.forest import Sample
 from nextstate.model.language_model import Scores
 from nextstate.model.moe import balance_loss
 
 
 class Update(Protocol):
-    """The global batch of one optimiser update. Every rank holds all of it, and computes its own part."""
+    """One optimiser update. `trees` is the global batch, of which each rank computes a part, or `OwnTrees`."""
 
     trees: Sequence[Tree]
     temperature: float
@@ -66,11 +66,12 @@ class NextToken:
 
     def __init__(self, trees: Sequence[Tree], length_discount: float = 0.0):
         self.trees, self._discount = trees, length_discount
-        self._total = sum(float(self._weights(sample).sum()) for tree in trees for sample in tree) or 1.0
+        self.total = sum(float(self._weights(sample).sum()) for tree in trees for sample in tree)
+        """The weight of all targets. Whoever divides a batch between ranks must sum it over them."""
 
     def loss(self, samples: Sequence[Sample], scores: Scores) -> dict[str, Tensor]:
         weights = scores.logprobs.new_tensor(np.concatenate([self._weights(sample) for sample in samples]))
-        return {"loss": -(weights * scores.logprobs).sum() / self._total}
+        return {"loss": -(weights * scores.logprobs).sum() / (self.total or 1.0)}
 
     def _weights(self, sample: Sample) -> NDArray[np.float64]:
         edges = np.flatnonzero(np.diff(sample.supervised[1:], prepend=False, append=False))
@@ -82,10 +83,11 @@ def accumulate(
     engine: Engine, update: Update, previous_load: Tensor | None, balance_weight: float
 ) -> tuple[dict[str, Tensor], Tensor | None]:
     """Run forward and backward on all micro-batches. Returns this rank's share of the metrics and expert loads."""
-    tokens = sum(len(sample.tokens) for tree in update.trees for sample in tree)
+    trees = update.trees
+    tokens = trees.whole.tokens if isinstance(trees, OwnTrees) else count_tokens(trees)
     figures: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=engine.world.device))
     load = None
-    batches = engine.micro_batches(update.trees)
+    batches = engine.micro_batches(trees)
     for number, samples in enumerate(batches, 1):
         scores = engine.score(samples or IDLE, update.temperature)
         shares = update.loss(samples, scores) if samples else {"loss": 0 * scores.logprobs.sum()}
@@ -114,8 +116,8 @@ def run_update(
     for part in world.gather({key: share.item() for key, share in shares.items()}):
         for key, share in part.items():
             figures[key] += share
-    figures["tokens"] = sum(map(shared_size, engine.units(update.trees)))
-    figures["flops"] = model_flops(engine, update.trees)
+    size = update.trees.whole if isinstance(update.trees, OwnTrees) else batch_size(engine, update.trees)
+    figures["tokens"], figures["flops"] = size.computed, size.flops
     if not math.isfinite(figures["grad_norm"]):
         progress.skipped += 1
         progress.skipped_in_a_row += 1

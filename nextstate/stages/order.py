@@ -43,6 +43,20 @@ def take(
     return taken, position
 
 
+def take_places(
+    pool: Sequence[Trajectory], seed: int, position: int, count: int, weights: Mapping[str, float]
+) -> tuple[list[int], int]:
+    """Where in the pool `take` finds its trajectories. One is read only if its domain decides whether it is taken."""
+    rate, taken = draw_rates(weights), list[int]()
+    lowest = min(map(rate, ["", *weights]))
+    while len(taken) < count:
+        (place,), chance = places(len(pool), seed, position, 1), Random(f"{seed} {position}").random()
+        if chance < lowest or chance < rate(pool[place].domain):
+            taken.append(place)
+        position += 1
+    return taken, position
+
+
 def check_domains(
     stage: str, pool: Sequence[Trajectory], weights: Mapping[str, float], only: Collection[str] = ()
 ) -> None:

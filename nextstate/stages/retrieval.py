@@ -57,11 +57,12 @@ class Retrieval:
 
         if not self._settings.log_tokens:
             return []
-        if (key := (trajectory.id, turn, trajectory.turns[turn].action)) not in self._found:
+        # The reading thread and validation share this cache, so a result is never looked up twice.
+        if (found := self._found.get(key := (trajectory.id, turn, trajectory.turns[turn].action))) is None:
             if len(self._found) >= _REMEMBERED_TURNS:
                 self._found.clear()
-            self._found[key] = nearest(self._logs, trajectory, turn, task_hash(trajectory))
-        return self._found[key]
+            self._found[key] = found = nearest(self._logs, trajectory, turn, task_hash(trajectory))
+        return found
 
     def _text(self, turns: Sequence[Evidence], renderer: Renderer) -> str:
         return renderer.messages.logged(turns, self._settings.log_tokens or 0, lambda text: len(renderer.encode(text)))

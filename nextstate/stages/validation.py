@@ -17,6 +17,7 @@ from nextstate.data.prompting import Prompting
 from nextstate.data.rendering import Renderer
 from nextstate.data.trajectory import Trajectory
 from nextstate.engine.engine import Engine
+from nextstate.engine.reading import own_trees
 from nextstate.inference.generator import GenerationRequest, Generator
 from nextstate.model.forest import Sample
 from nextstate.scoring.judge import Case, OfflineJudge
@@ -84,13 +85,18 @@ class Validation:
 
     def _loss(self, engine: Engine, asking: _Asking) -> dict[str, float]:
         nats, tokens = defaultdict[str, float](float), defaultdict[str, int](int)
-        size = max(_TRAJECTORIES_AT_ONCE, engine.world.size)
+        size, context = max(_TRAJECTORIES_AT_ONCE, engine.world.size), engine.parallel.context
         for start in range(0, len(self.trajectories), size):
             batch = self.trajectories[start : start + size]
-            trees = list(map(asking.samples, batch))
-            for trajectory, turns in zip(batch, engine.logprobs(trees, 1.0), strict=True):
-                nats[trajectory.domain] -= math.fsum(turn.sum().item() for turn in turns)
-                tokens[trajectory.domain] += sum(map(len, turns))
+            own = engine.own_places([sum(len(turn.action) + len(turn.observation) for turn in each.turns) for each in batch])
+            trees = own_trees(engine, [asking.samples(batch[place]) for place in own])
+            sums = [
+                (place, math.fsum(turn.sum().item() for turn in turns), sum(map(len, turns)))
+                for place, turns in zip(own, engine.logprobs(trees, 1.0), strict=True)
+            ]
+            for place, logprob, count in sorted(chain(*engine.world.gather(sums)[::context])):
+                nats[batch[place].domain] -= logprob
+                tokens[batch[place].domain] += count
         return _by_domain("validation_loss", {domain: nats[domain] / tokens[domain] for domain in nats})
 
 

@@ -148,7 +148,8 @@ class Kept:
 
     def __init__(self, parts: list[Path], threshold: float):
         self._threshold = threshold
-        self._index = [(part, offset) for part in parts for offset, lesson in _read(part) if self._turns(lesson)]
+        kept = [(part, offset, lesson.place) for part in parts for offset, lesson in _read(part) if self._turns(lesson)]
+        self._index, self.pool_places = [each[:2] for each in kept], [each[2] for each in kept]
 
     def __len__(self) -> int:
         return len(self._index)

@@ -5,20 +5,21 @@ History keeps no reasoning, so each turn is a sample of its own. The forest make
 
 import random
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from nextstate.data.prepared import StoredPool
 from nextstate.data.reasoning import rule_written
 from nextstate.data.rendering import Renderer
 from nextstate.data.system_prompt import for_sft
 from nextstate.data.trajectory import Trajectory
-from nextstate.engine.engine import Engine
+from nextstate.engine.engine import Engine, Tree
+from nextstate.engine.reading import NextTokenStage
 from nextstate.engine.saving import checkpoints
-from nextstate.engine.stage import NextToken, Stage, Update
 from nextstate.engine.world import Ranks
 from nextstate.model.forest import Sample, common_prefix
-from nextstate.stages.order import draw_rates, places, take
+from nextstate.stages.order import places, take_places
 from nextstate.stages.retrieval import Retrieval
 from nextstate.stages.settings import SftSettings
 from nextstate.stages.sft.teacher import Teaching
@@ -66,7 +67,7 @@ def supervise_prompts(samples: Sequence[Sample], trajectory: Trajectory, rendere
     history = renderer.history(trajectory)
     trunk, ends = np.array(history.tokens), [0, *(end for _, end in history.answers)]
     for sample in samples:
-        stop = sample.supervised.argmax() - len(renderer.cues[reasoning])
+        stop = sample.supervised.argmax() - len(renderer.cue(reasoning))
         shared = common_prefix(sample.tokens[:stop], trunk)
         sample.supervised[ends[bisect_right(ends, shared) - 1] : stop] = True
 
@@ -91,37 +92,45 @@ def _branches(
     ]
 
 
-class Sft(Stage):
+class Sft(NextTokenStage):
     def __init__(
         self,
-        pool: Sequence[Trajectory],
+        pool: StoredPool,
         renderer: Renderer,
         settings: SftSettings,
         seed: int,
         retrieval: Retrieval | None = None,
     ):
+        super().__init__(settings.steps, settings.length_discount)
         self.retrieval = retrieval
         self.pool, self.renderer, self.settings, self.seed = pool, renderer, settings, seed
         self._wordings = [renderer.using(template) for template in for_sft(renderer.messages.template)]
 
-    def updates(self, step: int, engine: Engine, metrics: dict[str, float]) -> Iterator[Update]:
-        chance = random.Random(f"{self.seed} {step}")
-        trees = self._trees(chance.choices(self._wordings, k=self.settings.batch_trajectories), chance)
-        yield NextToken(trees, self.settings.length_discount)
+    def read(self, step: int, position: int, engine: Engine) -> tuple[list[Tree], int]:
+        renderers = random.Random(f"{self.seed} {step}").choices(self._wordings, k=self.settings.batch_trajectories)
+        chosen, position = self._choose(position, len(renderers))
+        trees: list[Tree] = [
+            # Each has its own random numbers, so that it is the same whichever rank reads it.
+            self._tree(chosen[index], renderers[index], random.Random(f"{self.seed} {step} {index}"))
+            for index in engine.own_places(list(map(self._size, chosen)))
+        ]
+        return trees, position
 
-    def _trees(self, renderers: list[Renderer], chance: random.Random) -> list[list[Sample]]:
-        """The next trajectories' samples, one trajectory for each renderer. Advances the position."""
-        settings = self.settings
-        taken, self.position = take(self.pool, self.seed, self.position, len(renderers), draw_rates(settings.weights))
-        trees = []
-        for trajectory, renderer in zip(taken, renderers, strict=True):
-            logged: list[str] = []
-            if self.retrieval:
-                trajectory, logged = self.retrieval.draw(trajectory, renderer, chance)
-            trees.append(turn_samples(trajectory, renderer, settings.reasoning, settings.learn_rule_reasoning, logged))
-            if settings.learn_prompts:
-                supervise_prompts(trees[-1], trajectory, renderer, settings.reasoning)
-        return trees
+    def _choose(self, position: int, count: int) -> tuple[list[int], int]:
+        """The next records' places, and the position after them."""
+        return take_places(self.pool, self.seed, position, count, self.settings.weights)
+
+    def _size(self, place: int) -> int:
+        return self.pool.record_bytes(place)
+
+    def _tree(self, place: int, renderer: Renderer, chance: random.Random) -> list[Sample]:
+        trajectory, logged, settings = self.pool[place], list[str](), self.settings
+        if self.retrieval:
+            trajectory, logged = self.retrieval.draw(trajectory, renderer, chance)
+        samples = turn_samples(trajectory, renderer, settings.reasoning, settings.learn_rule_reasoning, logged)
+        if settings.learn_prompts:
+            supervise_prompts(samples, trajectory, renderer, settings.reasoning)
+        return samples
 
 
 class TaughtSft(Sft):
@@ -142,15 +151,18 @@ class TaughtSft(Sft):
             self._teaching.run(engine.world, (engine, self.renderer))
         self._kept = engine.world.once(lambda: self._teaching.files.kept(self.settings.teacher.threshold))
 
-    def _trees(self, renderers: list[Renderer], chance: random.Random) -> list[list[Sample]]:
-        trees, reasoning = [], self.settings.reasoning
-        chosen = places(len(self._kept), self.seed, self.position, len(renderers))
-        self.position += len(chosen)
-        for lesson, renderer in zip(map(self._kept.__getitem__, chosen), renderers, strict=True):
-            targets = [(best.turn, best.reasoning if reasoning else None, best.observation) for best in lesson.turns]
-            trajectory, turns = self.pool[lesson.place], {best.turn for best in lesson.turns}
-            logged = self.retrieval.for_turns(trajectory, turns, renderer, chance) if self.retrieval else []
-            trees.append(_branches(trajectory, renderer, targets, logged))
-            if self.settings.learn_prompts:
-                supervise_prompts(trees[-1], trajectory, renderer, reasoning)
-        return trees
+    def _choose(self, position: int, count: int) -> tuple[list[int], int]:
+        return places(len(self._kept), self.seed, position, count), position + count
+
+    def _size(self, place: int) -> int:
+        return self.pool.record_bytes(self._kept.pool_places[place])
+
+    def _tree(self, place: int, renderer: Renderer, chance: random.Random) -> list[Sample]:
+        lesson, reasoning = self._kept[place], self.settings.reasoning
+        targets = [(best.turn, best.reasoning if reasoning else None, best.observation) for best in lesson.turns]
+        trajectory, turns = self.pool[lesson.place], {best.turn for best in lesson.turns}
+        logged = self.retrieval.for_turns(trajectory, turns, renderer, chance) if self.retrieval else []
+        samples = _branches(trajectory, renderer, targets, logged)
+        if self.settings.learn_prompts:
+            supervise_prompts(samples, trajectory, renderer, reasoning)
+        return samples
