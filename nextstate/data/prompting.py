@@ -51,7 +51,11 @@ class Prompting(Settings):
     template: Template = "full"
     """A shipped name, or the source of a user's."""
     reasoning: bool = True
-    """False after CPT alone, or SFT without reasoning: such a model has never seen `<think>`."""
+    """False after CPT alone, or SFT without reasoning."""
+    empty_think: bool = False
+    """Its replies follow the empty `<think>` block that its chat template gives with `enable_thinking=False`."""
+    answer_tokens: int = Field(0, ge=0)
+    """The longest answer that its recipe's GSPO allowed, so that nothing cuts its answers shorter by default."""
     starts: dict[str, Start] = Field(default_factory=dict)
     """By domain, the commonest first."""
     log_tokens: int = Field(0, ge=0)
@@ -77,4 +81,5 @@ class Prompting(Settings):
             raise UserError(f"{folder / FILE}: {describe_invalid(error)}; a newer nextstate may read it") from None
 
     def write(self, folder: Path) -> None:
-        write_json(folder / FILE, self.model_dump(exclude=None if self.log_tokens else {"log_tokens"}))
+        unused = {key for key in ("log_tokens", "empty_think", "answer_tokens") if not getattr(self, key)}
+        write_json(folder / FILE, self.model_dump(exclude=unused))

@@ -50,8 +50,9 @@ class History:
 
 
 class Renderer:
-    def __init__(self, tokenizer: "PreTrainedTokenizerFast", template: Template = "full"):
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: "PreTrainedTokenizerFast", template: Template = "full", empty_think: bool = False):
+        """`empty_think` opens a reply without reasoning as the chat template does with `enable_thinking=False`."""
+        self.tokenizer, self.empty_think = tokenizer, empty_think
         added = {token.content: token.special for token in tokenizer.added_tokens_decoder.values()}
         self.markup = Markup(word for word, special in added.items() if special or re.fullmatch(r"<\S+>", word))
         self.messages = Messages(template, self.markup)
@@ -85,6 +86,7 @@ class Renderer:
         self._opens_think = opened is not None
         self._space = opened[1] if opened else "\n"
         self.cues = {False: self.encode(before_answer), True: self.encode(before_reply)}
+        """How a reply opens in history, and in a prompt that asks for reasoning."""
         self._check()
 
     @cached_property
@@ -92,24 +94,37 @@ class Renderer:
         """No token stands for more characters than this."""
         return max(map(len, self.tokenizer.get_vocab()))
 
-    def using(self, template: Template) -> Self:
-        """The same, under another system prompt."""
+    @cached_property
+    def closed_think(self) -> list[int] | None:
+        """The cue of `enable_thinking=False`, if it is an empty `<think></think>` block, as in Qwen's templates."""
+        messages = [{"role": "user", "content": _PLACEHOLDER}]
+        cue = self._apply(messages, enable_thinking=False, chat_template=self._own_template).partition(_PLACEHOLDER)[2]
+        return self.encode(cue) if END_THINK in cue and END_THINK not in self.decode(self.cues[True]) else None
+
+    @property
+    def _own_template(self) -> str:
+        """The tokenizer's chat template, without what `exported_template` may have added."""
+        template = self.tokenizer.get_chat_template()
+        patched = template.startswith(_NO_THINKING)
+        return template.removeprefix(_NO_THINKING).rpartition(_PLAIN_REPLY)[0] if patched else template
+
+    def using(self, template: Template, empty_think: bool | None = None) -> Self:
+        """The same, under another system prompt, and perhaps with the other cue for a reply without reasoning."""
         other = copy(self)
         other.messages = Messages(template, self.markup)
+        other.empty_think = self.empty_think if empty_think is None else empty_think
         return other
 
     def exported_template(self, reasoning: bool) -> str:
         """The chat template for a model folder, with which any server opens a reply as the model was trained to.
 
-        Without `reasoning` it leaves out `<think>`, unless the caller passes `enable_thinking=True`.
+        Without `reasoning` it leaves no `<think>` open, unless the caller passes `enable_thinking=True`.
         """
-        template = self.tokenizer.get_chat_template()
-        if template.startswith(_NO_THINKING):
-            template = template.removeprefix(_NO_THINKING).rpartition(_PLAIN_REPLY)[0]
-        if reasoning or self.cues[True] == self.cues[False]:
+        template, cue = self._own_template, self.cue(reasoning)
+        if cue == self.cues[True]:
             return template
         after_action = self._apply([{"role": "user", "content": _PLACEHOLDER}], reply=False).partition(_PLACEHOLDER)[2]
-        opening = json.dumps(self.decode(self.cues[False]).removeprefix(after_action))
+        opening = json.dumps(self.decode(cue).removeprefix(after_action))
         return _NO_THINKING + template.removesuffix("\n") + _PLAIN_REPLY + "{{ " + opening + " }}{% endif %}"
 
     def encode(self, text: str) -> list[int]:
@@ -155,12 +170,13 @@ class Renderer:
         return histories
 
     def prompt(self, history: History, turn: int, reasoning: bool, logged: str = "") -> list[int]:
-        """The tokens that ask for the observation of `turn`. Without `reasoning`, as a CPT model has seen them."""
+        """The tokens that ask for the observation of `turn`."""
         return history.tokens[: history.asked[turn]] + self.cue(reasoning, logged)
 
     def cue(self, reasoning: bool, logged: str = "") -> list[int]:
         """What follows an action in its own prompt but not in history: any `logged` turns, and the reply's opening."""
-        return (self.encode(self._inert(logged)) if logged else []) + self.cues[reasoning]
+        opening = (self.empty_think and not reasoning and self.closed_think) or self.cues[reasoning]
+        return (self.encode(self._inert(logged)) if logged else []) + opening
 
     def chat(self, messages: Sequence[Message], reasoning: bool) -> tuple[list[int], int]:
         """The tokens that ask for the next reply, and how many at their end are the cue that history will not repeat.
@@ -168,7 +184,7 @@ class Renderer:
         A world model's conversation is tokenised turn by turn, as in training, and only its new turns cost any time.
         Any other goes through the chat template whole.
         """
-        cue, texts = self.cues[reasoning], [message["content"] for message in messages]
+        cue, texts = self.cue(reasoning), [message["content"] for message in messages]
         texts[-1], marker, logged = texts[-1].partition(LOGGED)
         roles = ["system", *["user", "assistant"] * (len(messages) // 2)][:-1]
         # Templates trim messages, and take the reasoning out of earlier replies.
@@ -220,10 +236,10 @@ class Renderer:
             self._pieces[parts] = tokens = self.encode(text)
         return tokens
 
-    def _apply(self, messages: list[dict[str, str]], reply: bool = True) -> str:
+    def _apply(self, messages: list[dict[str, str]], reply: bool = True, **more: Any) -> str:
         try:
             options: dict[str, Any] = {"tokenize": False, "add_generation_prompt": reply, "enable_thinking": True}
-            return str(self.tokenizer.apply_chat_template(messages, **options))
+            return str(self.tokenizer.apply_chat_template(messages, **options | more))
         except jinja2.TemplateError as error:
             raise UserError(f"the chat template refuses these messages ({error})") from error
 

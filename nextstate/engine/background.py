@@ -75,7 +75,9 @@ def open_saver(engine: Engine, describe: Describe | None) -> Iterator[Saver]:
 
 def _has_room(engine: Engine) -> bool:
     """Whether the copies of a node's ranks would take at most half of its free memory."""
-    trained = sum(math.prod(engine.shapes[name]) for name, each in engine.model.named_parameters() if each.requires_grad)
+    trained = sum(
+        math.prod(engine.shapes[name]) for name, each in engine.model.named_parameters() if each.requires_grad
+    )
     holders = engine.parallel.shard or engine.world.size
     needed = _COPIED_BYTES * trained * min(holders, int(os.environ.get("LOCAL_WORLD_SIZE", 1))) / holders
     short = engine.world.anyone(2 * needed > free_memory())

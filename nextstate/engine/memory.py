@@ -61,6 +61,9 @@ def estimate(model: LanguageModel, config: ModelConfig, parallel: ParallelSettin
         _saved_per_token(config, config.attends(index), parallel, work) for index in range(config.num_hidden_layers)
     ]
     kept_layers = len(saved) * hidden * width + max(saved) if parallel.recompute else sum(saved)
+    if parallel.recompute == "selective":
+        attending = sum(map(config.attends, range(config.num_hidden_layers)))
+        kept_layers += attending * config.num_attention_heads * (config.head_dim * width + 4)
     # The backward pass of a layer needs about as much again, and the experts' rows three times over.
     scratch = max(max(saved), 3 * config.num_experts_per_tok * hidden * width * bool(config.num_experts))
     if work.device == "cpu":  # its kernels work in place, and the experts' need only one row for each choice

@@ -14,7 +14,15 @@ from nextstate.atomic import flush, publish
 from nextstate.checksums import Checksum, Damaged, read_checksums, verify_file, write_checksums
 from nextstate.engine.world import Ranks
 from nextstate.errors import UserError
-from nextstate.model.checkpoint import MANIFEST, Checkpoint, CheckpointManifest, Entry, Progress, list_pieces, write_index
+from nextstate.model.checkpoint import (
+    MANIFEST,
+    Checkpoint,
+    CheckpointManifest,
+    Entry,
+    Progress,
+    list_pieces,
+    write_index,
+)
 from nextstate.model.lora import Adapted
 from nextstate.model.tensor_files import name_model_files, write_files
 from nextstate.model.weights import Shapes, Weights

@@ -39,6 +39,11 @@ _LONG_PROMPT, _LONG_PIECE = 8192, 2048  # new tokens; and how many of them are r
 _WORTH_CACHING = 1024  # in a batch job, a shorter prompt is cheaper to read again than to keep
 
 
+def default_answer_tokens(context: int, trained: int) -> int:
+    """The limit of an answer when none is given. `trained` is that of GSPO, which half the context must hold."""
+    return max(min(DEFAULT_MAX_NEW_TOKENS, context // 4), min(trained, context // 2))
+
+
 class LocalGenerator(Generator):
     def __init__(
         self,
@@ -52,7 +57,10 @@ class LocalGenerator(Generator):
     ):
         """`load` is called when the model is first needed."""
         self.name, self.renderer, self.prompting, self.markup = name, renderer, prompting, renderer.markup
-        self.context, self.max_new_tokens = context, max_new_tokens or min(DEFAULT_MAX_NEW_TOKENS, context // 4)
+        self.context, self.max_new_tokens = (
+            context,
+            max_new_tokens or default_answer_tokens(context, prompting.answer_tokens),
+        )
         self.cache, self._load = PrefixCache(cache_bytes), load
         # Long prompts are read on a thread of their own, so that they do not hold up everyone else's steps.
         self._short, self._long = _Lane(self._sampler), _Lane(partial(self._sampler, _LONG_PIECE))
@@ -253,7 +261,7 @@ def load_generator(
     prompting, config = Prompting.read(folder), read_config(folder)
     stated = config.get("text_config", config).get("max_position_embeddings", DEFAULT_CONTEXT)
     context = context or max(stated, 2 * (max_new_tokens or 0))  # a long answer limit must leave room for a prompt
-    renderer = Renderer(load_tokenizer(folder), prompting.template)
+    renderer = Renderer(load_tokenizer(folder), prompting.template, prompting.empty_think)
     generator = LocalGenerator(
         str(source), lambda: load_model(folder), renderer, prompting, max_new_tokens, context, cache_bytes
     )

@@ -10,6 +10,8 @@ At inference, the cached keys and values of each root follow the forest's own T 
 """
 
 from collections import defaultdict
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -21,6 +23,7 @@ from nextstate.kernels.attention_cpu import CompiledAttention
 from nextstate.kernels.attention_varlen import (
     BlockedAttention,
     FlashAttn,
+    FlashAttn3,
     Groups,
     PaddedFlash,
     TorchFlash,
@@ -30,6 +33,7 @@ from nextstate.kernels.paths import KernelPath, path_for
 from nextstate.kernels.segments import Segments, spans
 
 _KERNELS: dict[KernelPath, type[VariableLength]] = {
+    KernelPath.FLASH_ATTN_3: FlashAttn3,
     KernelPath.FLASH_ATTN: FlashAttn,
     KernelPath.TORCH_FLASH: TorchFlash,
     KernelPath.PADDED_FLASH: PaddedFlash,
@@ -94,19 +98,51 @@ def _plan_rounds(
     return kernel(Groups(segments.lengths, segments.lengths, causal=True), device), rounds
 
 
+class _Keeping(AbstractContextManager[None]):
+    """Inside the block, each attention adds its output and log-sum-exp to `kept` or, on a `replay`, takes them."""
+
+    def __init__(self, kept: list[tuple[Tensor, Tensor]], replay: bool):
+        self.kept, self.replay = kept, replay
+
+    def __enter__(self) -> None:
+        self._token = _keeping.set(self)
+
+    def __exit__(self, *_: object) -> None:
+        _keeping.reset(self._token)
+
+
+_keeping: ContextVar[_Keeping | None] = ContextVar("keeping", default=None)
+
+
+def keeping_attention() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+    """A `context_fn` for torch's `checkpoint`, with which a recomputed layer does not attend a second time.
+
+    Attention is most of the arithmetic on long sequences, and its output is a small part of a layer's activations.
+    """
+    kept: list[tuple[Tensor, Tensor]] = []
+    return _Keeping(kept, replay=False), _Keeping(kept, replay=True)
+
+
+def _merged(q: Tensor, k: Tensor, v: Tensor, own: VariableLength, rounds: list[_Round]) -> tuple[Tensor, Tensor]:
+    output, lse = own.forward(q, k[: len(q)], v[: len(q)])
+    for kernel, queries, keys in rounds:
+        part, part_lse = kernel.forward(q.index_select(0, queries), k.index_select(0, keys), v.index_select(0, keys))
+        output, so_far = output.float(), lse.index_select(0, queries)
+        share = (part_lse - so_far).sigmoid()[..., None]
+        output.index_copy_(0, queries, output.index_select(0, queries).lerp_(part.float(), share))
+        lse.index_copy_(0, queries, torch.logaddexp(so_far, part_lse))
+    return output.to(q.dtype), lse
+
+
 class _MergedAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, own: VariableLength, rounds: list[_Round]) -> Tensor:
-        output, lse = own.forward(q, k[: len(q)], v[: len(q)])
-        for kernel, queries, keys in rounds:
-            part, part_lse = kernel.forward(
-                q.index_select(0, queries), k.index_select(0, keys), v.index_select(0, keys)
-            )
-            output, so_far = output.float(), lse.index_select(0, queries)
-            share = (part_lse - so_far).sigmoid()[..., None]
-            output.index_copy_(0, queries, output.index_select(0, queries).lerp_(part.float(), share))
-            lse.index_copy_(0, queries, torch.logaddexp(so_far, part_lse))
-        output = output.to(q.dtype)
+        keeping = _keeping.get()
+        output, lse = (
+            keeping.kept.pop(0) if keeping and keeping.kept and keeping.replay else _merged(q, k, v, own, rounds)
+        )
+        if keeping and not keeping.replay:
+            keeping.kept.append((output.detach(), lse))
         ctx.save_for_backward(q, k, v, output, lse)
         ctx.own, ctx.rounds = own, rounds
         return output

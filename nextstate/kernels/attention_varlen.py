@@ -107,6 +107,43 @@ class FlashAttn(_Flash):
         return grads
 
 
+class FlashAttn3(_Flash):
+    """FlashAttention-3's operators, for Hopper. Arguments go by position, as releases have renamed several."""
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        from flash_attn_interface import _flash_attn_forward
+
+        output, lse, *_ = _flash_attn_forward(
+            *_dense(q, k, v),
+            *[None] * 4,  # new keys and values, a second query, the output
+            *self.layout[:2],
+            *[None] * 3,  # the new keys' bounds, and the lengths in use
+            *self.layout[2:],
+            *[None] * 9,  # pages, padding, rotary tables and fp8 scales
+            q.shape[-1] ** -0.5,
+            self.causal,
+        )
+        return output, lse.T.contiguous()
+
+    def backward(
+        self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, output: Tensor, lse: Tensor
+    ) -> tuple[Tensor, ...]:
+        from flash_attn_interface import _flash_attn_backward
+
+        grads = tuple(x.new_empty(x.shape) for x in (q, k, v))
+        _flash_attn_backward(
+            *_dense(grad, q, k, v, output, lse.T),
+            *self.layout[:2],
+            *[None] * 2,  # the lengths in use
+            *self.layout[2:],
+            *grads,
+            q.shape[-1] ** -0.5,
+            self.causal,
+            deterministic=torch.are_deterministic_algorithms_enabled(),
+        )
+        return grads
+
+
 def _dense(*tensors: Tensor) -> list[Tensor]:
     """Make the inputs contiguous. The kernels check only the last stride, yet assume alignment and a dense lse."""
     return [x.contiguous() for x in tensors]

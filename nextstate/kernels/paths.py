@@ -35,6 +35,8 @@ class Hardware(NamedTuple):
     no_torch_flash: str = ""
     no_flash_attn: str = ""
     flash_attn_installed: bool = False
+    no_flash_attn_3: str | None = None
+    """None if it is not installed, or is not meant for this GPU."""
 
 
 @cache
@@ -61,7 +63,18 @@ def hardware(device: torch.device) -> Hardware | None:
             lambda: import_module("flash_attn.flash_attn_interface"),
         ),
         flash_attn_installed=find_spec("flash_attn") is not None,
+        no_flash_attn_3=_flash_attn_3_fault() if generation == 9 else None,
     )
+
+
+def _flash_attn_3_fault() -> str | None:
+    if find_spec("flash_attn_interface") is None:
+        return None
+    try:
+        import_module("flash_attn_interface")
+    except Exception as error:  # a binary built for another torch can raise anything
+        return f"FlashAttention-3 does not start ({type(error).__name__}: {error}). Build it again for this torch"
+    return ""
 
 
 def _fault(package: str, oldest: str, remedy: str, start: Callable[[], object]) -> str:
@@ -103,6 +116,7 @@ class KernelPath(StrEnum):
     TRITON = "Triton"
     FLA = "fla"
     FLA_FORWARD = "fla forward, torch backward"
+    FLASH_ATTN_3 = "FlashAttention-3"
     FLASH_ATTN = "flash-attn"
     TORCH_FLASH = "torch variable-length flash"
     PADDED_FLASH = "torch padded flash"
@@ -141,12 +155,15 @@ def _attention(found: Hardware, dtype: torch.dtype, widths: tuple[int, ...]) -> 
         return _PathChoice(KernelPath.BLOCKED, _USE_BF16)
     if any(width % 8 or width > 256 for width in widths):
         return _PathChoice(KernelPath.BLOCKED, "The fast path needs a head width that is a multiple of 8, up to 256")
+    if found.no_flash_attn_3 == "":
+        return _PathChoice(KernelPath.FLASH_ATTN_3)
+    broken = found.no_flash_attn_3 or ""
     if not found.no_flash_attn:
-        return _PathChoice(KernelPath.FLASH_ATTN)
+        return _PathChoice(KernelPath.FLASH_ATTN, broken)
     if found.no_torch_flash:
         return _PathChoice(KernelPath.BLOCKED, found.no_torch_flash)
     # torch has a copy of the same kernel, so warn only if flash-attn is installed but unusable.
-    return _PathChoice(KernelPath.TORCH_FLASH, found.no_flash_attn if found.flash_attn_installed else "")
+    return _PathChoice(KernelPath.TORCH_FLASH, found.no_flash_attn if found.flash_attn_installed else broken)
 
 
 def _experts(found: Hardware, dtype: torch.dtype, widths: tuple[int, ...]) -> _PathChoice:

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, noop_context_fn
 
+from nextstate.kernels.attention import keeping_attention
 from nextstate.kernels.cross_entropy import linear_logprobs
 from nextstate.kernels.segments import Indices
 from nextstate.model.config import ModelConfig
@@ -87,7 +88,8 @@ class HybridModel(LanguageModel):
             # Nothing reads the other rows after the last layer has mixed them.
             inputs = (x, mixer, multiplicity, rows if layer is self.model.layers[-1] else None)
             if self.recompute and torch.is_grad_enabled():
-                x, routing = checkpoint(layer, *inputs, use_reentrant=False, preserve_rng_state=False)
+                keep = keeping_attention if self.recompute == "selective" else noop_context_fn
+                x, routing = checkpoint(layer, *inputs, use_reentrant=False, preserve_rng_state=False, context_fn=keep)
             else:
                 x, routing = layer(*inputs)
             if routing is not None:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -21,8 +21,8 @@ class Scores(NamedTuple):
 
 class LanguageModel(nn.Module, ABC):
     compute_dtype = torch.float32
-    recompute = False
-    """Keep only each layer's input, and run the layer again in the backward pass."""
+    recompute: bool | Literal["selective"] = False
+    """Keep only each layer's input, and run it again in the backward pass. `selective` keeps attention's output too."""
 
     shares_prefixes = True
     sharded = False

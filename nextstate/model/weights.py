@@ -21,8 +21,8 @@ import torch
 from torch import Tensor
 
 from nextstate.errors import UserError
-from nextstate.model.config import ModelConfig
 from nextstate.model import tensor_files
+from nextstate.model.config import ModelConfig
 from nextstate.model.tensor_files import INDEX, TensorFiles, name_model_files, write_files
 from nextstate.progress import progress
 

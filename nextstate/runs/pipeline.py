@@ -21,7 +21,7 @@ from nextstate.data.trajectory import Trajectory
 from nextstate.engine.deepspeed_engine import DeepSpeedEngine
 from nextstate.engine.engine import Engine
 from nextstate.engine.loop import train
-from nextstate.engine.saving import export_model, verify_together
+from nextstate.engine.saving import checkpoints, export_model, verify_together
 from nextstate.engine.settings import ParallelSettings, StageSettings, check_layout
 from nextstate.engine.stage import Stage
 from nextstate.engine.torch_engine import TorchEngine
@@ -151,11 +151,15 @@ def train_stage(recipe: Recipe, name: StageName, run: RunFolder, world: Ranks) -
     start = world.once(lambda: locate(origin)) if origin else None
     if start and not before:
         verify_together(start, world, "*.safetensors")
-    initial, prompting = _promptings(recipe, name, start, data)
+    initial, prompting = _promptings(recipe, name, start, data, renderer)
+    if begun := world.once(lambda: checkpoints(run.path / name)):  # one that release 0.1.0 began keeps its cue
+        prompting = prompting.model_copy(update={"empty_think": prompting.empty_think and _has_empty_think(begun)})
+    renderer = renderer.using(recipe.data.template, prompting.empty_think)
 
     def describe(folder: Path, prompting: Prompting = prompting) -> None:
         renderer.tokenizer.save_pretrained(folder)
-        (folder / "chat_template.jinja").write_text(renderer.exported_template(prompting.reasoning), encoding="utf-8")
+        template = renderer.using(prompting.template, prompting.empty_think).exported_template(prompting.reasoning)
+        (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
         # A base model's config may not name the token that ends a reply, and a server would write on past it.
         file = folder / "generation_config.json"
         write_json(file, (read_json(file) if file.exists() else {}) | {"eos_token_id": sorted(renderer.stop_tokens)})
@@ -189,21 +193,38 @@ def _verify_model(folder: Path, world: Ranks) -> None:
         ) from None
 
 
-def _promptings(recipe: Recipe, name: StageName, start: Path | None, data: Prepared) -> tuple[Prompting, Prompting]:
+def _promptings(
+    recipe: Recipe, name: StageName, start: Path | None, data: Prepared, renderer: Renderer
+) -> tuple[Prompting, Prompting]:
     """How to prompt the model that a stage starts from, and the model that it trains."""
     # GSPO answers as its starting model does: with reasoning, unless that model has had only CPT.
     inherited = name == "gspo" and start is not None and Prompting.read(start).reasoning
+    stored = Prompting.read(start) if start and (start / PROMPTING_FILE).exists() else None
+    empty_think = not recipe.sft.reasoning and renderer.closed_think is not None
     trained = Prompting(
         template=for_cpt(recipe.data.template) if name == "cpt" else recipe.data.template,
         reasoning=recipe.sft.reasoning and (name == "sft" or inherited),
+        # CPT's documents open each reply as history does, and GSPO goes on with the cue that its start answers to.
+        empty_think=stored.empty_think
+        if name == "gspo" and stored and not stored.reasoning
+        else empty_think and name != "cpt",
+        answer_tokens=recipe.trained_answer_tokens,
         starts=common_starts(data.sample(100)),
         log_tokens=(recipe.grounding.log_tokens or 0) if recipe.grounding.enabled and name != "cpt" else 0,
     )
     if start is None:
         return trained, trained
-    if (start / PROMPTING_FILE).exists():
-        return Prompting.read(start), trained
-    return trained.model_copy(update={"template": recipe.data.template, "reasoning": recipe.sft.reasoning}), trained
+    foreign = {"template": recipe.data.template, "reasoning": recipe.sft.reasoning, "empty_think": empty_think}
+    return stored or trained.model_copy(update=foreign), trained
+
+
+def _has_empty_think(begun: list[Path]) -> bool:
+    """The cue of a stage's checkpoints. A damaged one has no say."""
+    for folder in begun:
+        with suppress(UserError):
+            if (folder / PROMPTING_FILE).exists():
+                return Prompting.read(folder).empty_think
+    return True
 
 
 def _generating(recipe: Recipe, stage: Stage, held_out: list[Trajectory], renderer: Renderer) -> Generating:

@@ -70,7 +70,12 @@ class Recipe(Settings):
     @property
     def validation_answer_tokens(self) -> int:
         """The longest answer that validation generates."""
-        return self.eval.max_new_tokens or min(4096, self.data.max_tokens)
+        return self.eval.max_new_tokens or min(max(4096, self.trained_answer_tokens), self.data.max_tokens)
+
+    @property
+    def trained_answer_tokens(self) -> int:
+        """The longest answer that GSPO rewards, or 0 without that stage."""
+        return self.gspo.max_new_tokens if self.gspo.steps else 0
 
     def stage(self, name: StageName) -> StageSettings:
         return getattr(self, name)

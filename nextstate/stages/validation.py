@@ -78,7 +78,7 @@ class Validation:
 
     def __call__(self, engine: Engine, step: int) -> dict[str, float]:
         prompting = self.trained if step else self.start
-        renderer = self.renderer.using(prompting.template)
+        renderer = self.renderer.using(prompting.template, prompting.empty_think)
         asking = _Asking(renderer, prompting.reasoning, self.retrieval if prompting.log_tokens else None)
         figures = self._loss(engine, asking)
         return figures | _scores(self.generating, engine, asking) if self.generating else figures
@@ -88,7 +88,9 @@ class Validation:
         size, context = max(_TRAJECTORIES_AT_ONCE, engine.world.size), engine.parallel.context
         for start in range(0, len(self.trajectories), size):
             batch = self.trajectories[start : start + size]
-            own = engine.own_places([sum(len(turn.action) + len(turn.observation) for turn in each.turns) for each in batch])
+            own = engine.own_places(
+                [sum(len(turn.action) + len(turn.observation) for turn in each.turns) for each in batch]
+            )
             trees = own_trees(engine, [asking.samples(batch[place]) for place in own])
             sums = [
                 (place, math.fsum(turn.sum().item() for turn in turns), sum(map(len, turns)))
