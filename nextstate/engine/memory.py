@@ -8,9 +8,9 @@ import torch
 from nextstate.engine.optimizer import slots
 from nextstate.engine.settings import ParallelSettings
 from nextstate.kernels.cross_entropy import CHUNK_LOGITS
+from nextstate.model.cache_size import MAX_PREFILL
 from nextstate.model.config import ModelConfig
 from nextstate.model.language_model import LanguageModel
-from nextstate.model.sampler import MAX_PREFILL
 
 # What is in use before the first tensor: a CUDA context with NCCL's buffers, or Python with torch and transformers.
 _RUNTIME = {"cuda": 2 << 30, "cpu": 500 << 20}

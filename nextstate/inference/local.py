@@ -25,12 +25,13 @@ from nextstate.hashing import folder_stamp
 from nextstate.inference.calibration import Calibration
 from nextstate.inference.generator import Generation, GenerationRequest, Generator, OnDelta
 from nextstate.inference.splitter import Splitter
+from nextstate.model.cache_size import MAX_PREFILL
 from nextstate.model.forest import common_prefix
 from nextstate.model.hybrid import HybridModel
 from nextstate.model.language_model import LanguageModel
 from nextstate.model.loading import load_model, locate, read_config
 from nextstate.model.prefix_cache import PrefixCache
-from nextstate.model.sampler import MAX_PREFILL, Batcher, Completion, Request, sampler_for
+from nextstate.model.sampler import Batcher, Completion, Request, sampler_for
 from nextstate.model.state import extend, logprobs_after
 
 DEFAULT_MAX_NEW_TOKENS, DEFAULT_CONTEXT = 4096, 262_144

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Sequence
 from functools import cache
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -57,6 +58,8 @@ def _builds() -> bool:
 class FusedBatch(DecodingBatch):
     """It reads matrices, and the prompts' keys and values, where they lie."""
 
+    copies_prompts = False
+
     @torch.no_grad()
     def __init__(self, model: HybridModel):
         super().__init__(model)
@@ -76,18 +79,17 @@ class FusedBatch(DecodingBatch):
             *map(self._linear, (backbone.embed_tokens, model.lm_head or backbone.embed_tokens)),
         )
         self._projected: dict[int, Tensor] = {}
-
-    def join(self, states: Sequence[State]) -> None:
-        super().join(states)
-        self._recurrent = {layer: [each.float() for each in pair] for layer, pair in self._recurrent.items()}
+        self._runs: dict[State, dict[int, ctypes.Array]] = {}
+        self._tail_dtype = torch.float32
 
     def _arrange(self) -> None:
-        self._numbers = {prompt: number for number, prompt in enumerate(dict.fromkeys(self.origins))}
-        self._attended = {
-            layer: [side.contiguous() for prompt in self._numbers for side in prompt.attended[layer]]
-            for layer in self._own
+        self._runs = {
+            prompt: self._runs.get(prompt) or {layer: _run_table(prompt, layer) for layer in self._own}
+            for prompt in self._numbers
         }
-        self._pointers = {layer: _words([x.data_ptr() for x in sides]) for layer, sides in self._attended.items()}
+        self._pointers = {
+            layer: _words([ctypes.addressof(runs[layer]) for runs in self._runs.values()]) for layer in self._own
+        }
 
     def _forward(self, tokens: Tensor) -> Tensor:
         (rows, length), shape, read = tokens.shape, self._model, tokens.flatten().tolist()
@@ -130,9 +132,9 @@ class FusedBatch(DecodingBatch):
         words: list[int] = []
         for layer in range(self._model.num_hidden_layers):
             if (own := self._own.get(layer)) is not None:
-                words += own.data_ptr(), own.shape[3], ctypes.addressof(self._pointers[layer]), 0, 0, 0
+                words += own.data_ptr(), own.shape[1], own.shape[3], ctypes.addressof(self._pointers[layer]), 0, 0, 0
             else:
-                words += 0, 0, 0, *(each.data_ptr() for each in (*recurrent[layer], self._projected[layer]))
+                words += 0, 0, 0, 0, *(each.data_ptr() for each in (*recurrent[layer], self._projected[layer]))
         return _words(words)
 
     def _layer(self, layer: Any) -> list[int]:
@@ -168,6 +170,15 @@ class FusedBatch(DecodingBatch):
         """The tensor is held, so that its memory outlives any change to the model."""
         self._held.append(tensor)
         return tensor.data_ptr()
+
+
+def _run_table(prompt: State, layer: int) -> ctypes.Array:
+    """An array of `Run`. The state's tensors are contiguous, and live as long as it does."""
+    runs = [run[layer] for run in prompt.attended]
+    stops = accumulate(len(keys) for keys, _ in runs)
+    return _words(
+        [word for (k, v), stop in zip(runs, stops, strict=True) for word in (k.data_ptr(), v.data_ptr(), stop)]
+    )
 
 
 def _words(values: Sequence[int]) -> ctypes.Array:

@@ -53,7 +53,7 @@ def _key(tokens: Indices) -> bytes:
 
 
 def _bytes(state: State) -> int:
-    """All the memory that a state keeps alive: a view counts as the whole of its storage."""
-    pairs = [*state.recurrent.values(), *state.attended.values()]
+    """All the memory that a state keeps alive: a view counts as its whole storage, and a shared run in full."""
+    pairs = [*state.recurrent.values(), *(pair for run in state.attended for pair in run.values())]
     storages = [tensor.untyped_storage() for tensor in (state.logits, *(each for pair in pairs for each in pair))]
     return state.tokens.nbytes + sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())

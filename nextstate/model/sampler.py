@@ -1,11 +1,13 @@
 """Sampling with continuous batching. Prompts are read as a forest, so a group's prompt is read once and forked."""
 
+import math
 import random
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,8 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from nextstate.model import drafting
+from nextstate.model.cache_size import MAX_PREFILL, CacheCosts, Room, free_bytes, usable
+from nextstate.model.decoding import closing_gaps
 from nextstate.model.forest import common_prefix
 from nextstate.model.fused import decoding_batch
 from nextstate.model.hybrid import HybridModel
@@ -21,7 +25,9 @@ from nextstate.model.language_model import LanguageModel
 from nextstate.model.prefix_cache import PrefixCache
 from nextstate.model.state import State, extend
 
-MAX_ROWS, MAX_TOKENS, MAX_PREFILL = 256, 65_536, 16_384
+MAX_ROWS = 256
+CPU_TOKENS = 65_536
+"""A CPU gains no speed from holding more prompt tokens than this at once, however much memory it has."""
 LOOP_TOKENS = 256
 _PADDED_ROWS, _PADDED_TOKENS = 64, 32_768
 _SHARED_PREFIX = 64  # a prefix that two prompts share is cached by itself if it saves this many tokens
@@ -167,34 +173,47 @@ class Sampler(Batcher):
         model: HybridModel,
         stop_tokens: Collection[int],
         max_rows: int = MAX_ROWS,
-        max_tokens: int = MAX_TOKENS,
+        max_tokens: int | None = None,
         max_prefill: int = MAX_PREFILL,
         cache: PrefixCache | None = None,
+        max_bytes: int | None = None,
     ):
-        """`max_tokens` bounds the prompts held at once, with padding; a longer prompt runs alone.
+        """Requests run together as far as `max_bytes` allows, which by default follows the device's free memory.
 
-        `max_prefill` bounds the tokens read in one pass; a longer prompt takes several.
+        Each is counted at its longest answer, so none can run out of memory later. One that does not fit runs alone.
+        `max_tokens` also bounds the prompts held at once, with padding. `max_prefill` bounds the tokens read in one
+        pass; a longer prompt takes several.
         """
         super().__init__()
         self.model, self.stop_tokens = model, stop_tokens
-        self.max_rows, self.max_tokens, self.max_prefill = max_rows, max_tokens, max_prefill
+        on_cpu = model.device.type == "cpu"
+        self.max_rows, self.max_tokens = max_rows, max_tokens or (CPU_TOKENS if on_cpu else math.inf)
+        self.max_prefill, self.max_bytes = max_prefill, max_bytes
+        self.reserves_answers = not on_cpu
+        """Allocate each row's longest answer at once. On a CPU that would touch pages that most rows never use."""
         self._batch, self._cache = decoding_batch(model), cache or PrefixCache(0)
+        self._costs = CacheCosts.of(model.config, model.compute_dtype)
+        self._budget, self._prefill_tokens = 0, max_prefill
+        self._blocked = False  # the first waiting request did not fit, and no row has left since
+        self._gathered = not model.sharded
+        self._latest: State | None = None  # held for the next turn, even if it is too large for the prefix cache
 
     def tick(self) -> list[Completion]:
+        if not self._gathered:  # free memory is known only once a pass has gathered the weights
+            extend(self.model, [None], [[0]])
+            self._gathered = True
+            return []
         while self._waiting and self._waiting[0].finished:
             self._waiting.popleft()
-        if self._waiting and self._is_long(self._waiting[0]):
-            self._read_ahead()
-            return []
-        if admitted := self._admit():
-            self._prefill(admitted)
+        if fitting := self._make_room():
+            self._read_ahead() if self._is_long(self._waiting[0]) else self._prefill(self._admit(fitting))
             return []
         drawn, finished = self._draw(self._batch.logits, self.stop_tokens) if self._rows else (torch.empty(0), [])
         tokens = drawn.tolist()
         live = [place for place, row in enumerate(self._rows) if not row.finished]
-        # Retiring copies the batch, so finished rows ride along until they are an eighth of it.
-        if self._rows and 8 * len(live) <= 7 * len(self._rows):
-            self._batch.keep(live)
+        if len(live) < len(self._rows):
+            self._batch.keep(live := closing_gaps(live))
+            self._blocked = False
             self._rows, tokens = [self._rows[place] for place in live], [tokens[place] for place in live]
         if not self._rows:
             if self.model.sharded:
@@ -210,7 +229,10 @@ class Sampler(Batcher):
         if len(self._rows) > drafting.MOST_ROWS:
             return []
         drafts = [row.drafter.draft(row.tokens)[: row.request.max_new_tokens - len(row.tokens)] for row in self._rows]
-        length = min(drafting.common_length(drafts), self.max_rows // len(drafts) - 1)  # the memory of a full batch
+        if (length := drafting.common_length(drafts)) > 0:
+            room = self._batch.room
+            spare = self._budget - self._costs.peak(room, 0) - len(drafts) * self._costs.state
+            length = min(length, min(self.max_rows, spare // self._costs.query(room)) // len(drafts) - 1)
         return [(draft + [0] * length)[:length] for draft in drafts] if length > 0 else []
 
     def _verify(self, tokens: list[int], drafts: list[list[int]]) -> list[Completion]:
@@ -231,8 +253,8 @@ class Sampler(Batcher):
 
     def _is_long(self, row: Completion) -> bool:
         """Whether it takes several passes. A cue is read whole, since the state before it is to be kept."""
-        request = self._resumed(row) if len(row.request.prompt) > self.max_prefill else row.request
-        return len(request.prompt) > max(self.max_prefill, request.cue or 0)
+        request = self._resumed(row) if len(row.request.prompt) > self._prefill_tokens else row.request
+        return len(request.prompt) > max(self._prefill_tokens, request.cue or 0)
 
     def _resumed(self, row: Completion) -> Request:
         """Move a waiting request on to the longest cached state that its prompt continues."""
@@ -262,14 +284,14 @@ class Sampler(Batcher):
         for place in range(len(rows), len(reads)):
             kept = self._cache.add(states[place])
             if place in snapshots:
-                snapshots[place].snapshot = kept
+                snapshots[place].snapshot = self._latest = kept
         self._batch.join(states[: len(rows)])
         self._rows += rows
 
     def _read_ahead(self) -> None:
         """Read the next piece of the first waiting prompt, for every request that begins with that piece."""
         first = self._waiting[0].request
-        size = min(self.max_prefill, len(first.prompt) - (first.cue or 0))
+        size, self._latest = min(self._prefill_tokens, len(first.prompt) - (first.cue or 0)), None
         (state,) = extend(self.model, [first.state], [first.prompt[:size]])
         for row in self._waiting:
             request = row.request
@@ -280,31 +302,80 @@ class Sampler(Batcher):
             ):
                 row.request = replace(request, state=state, prompt=request.prompt[size:])
 
-    def _admit(self) -> list[Completion]:
-        """Take waiting requests while they fit. Joining copies the batch, so wait until half of it is free."""
-        if 2 * len(self._rows) > self.max_rows:
-            return []
-        prompts = set(self._batch.origins)
-        count, longest = len(prompts), max((prompt.length for prompt in prompts), default=0)
-        if 2 * count * longest > self.max_tokens:
-            return []
+    def _make_room(self) -> int:
+        """Return how many waiting requests fit beside the running ones, and size the cache for all of them.
+
+        Small passes are slow, so prompts wait until half of the batch is free.
+        """
+        if not self._waiting or self._blocked or 2 * len(self._rows) > self.max_rows:
+            return 0
+        room = self._batch.used
+        if self._rows and 2 * room.prompts * room.longest > self.max_tokens:
+            return 0
+        self._measure()
+        room = room.widened(Room(added=max((_added(row.request) for row in self._rows), default=0)))
+        fitting, previous = 0, None
+        for row in islice(self._waiting, self.max_rows - len(self._rows)):
+            request, grown = row.request, room._replace(rows=room.rows + 1)
+            if not (previous and _same_prompt(previous, request)):
+                grown = grown._replace(prompts=room.prompts + 1)
+            length = len(request.prompt) + (request.state.length if request.state else 0)
+            grown = grown.widened(Room(added=_added(request), longest=length))
+            if room.rows and not self._fits(grown):
+                break
+            room, fitting, previous = grown, fitting + 1, request
+        self._blocked = not fitting
+        if fitting:
+            self._reserve(room)
+        return fitting
+
+    def _measure(self) -> None:
+        free = free_bytes(self.model.device) + self._costs.cache(self._batch.room)
+        self._budget = self.max_bytes or usable(free, self.model.device.type, self._cache.max_bytes - self._cache.bytes)
+        self._prefill_tokens = min(self.max_prefill, self._costs.prefill(self._budget))
+
+    def _fits(self, room: Room) -> bool:
+        padded = room.prompts == 1 or room.prompts * room.longest <= self.max_tokens
+        return padded and self._costs.peak(room, self._prefill_tokens) <= self._budget
+
+    def _reserve(self, needed: Room) -> None:
+        """Keep the cache if it is large enough. If not, leave space for later arrivals where memory allows."""
+        present, added = self._batch.room, needed.added
+        if not self.reserves_answers:
+            needed = needed._replace(added=present.added if self._rows else 0)
+        if present.holds(needed):
+            return
+        roomy = needed
+        if self._rows or len(self._waiting) > needed.rows:
+            twice = (min(self.max_rows, 2 * count) for count in (needed.rows, needed.prompts))
+            roomy = Room(next(twice), needed.added, next(twice), needed.longest * 5 // 4)
+        sizes = (roomy.widened(present), needed.widened(present))
+        self._batch.reserve(next((size for size in sizes if self._fits(size.widened(Room(added=added)))), needed))
+
+    def _admit(self, fitting: int) -> list[Completion]:
+        """Take as many of the first `fitting` requests as one pass can read."""
         admitted: list[Completion] = []
         unread = 0
-        while self._waiting and len(self._rows) + len(admitted) < self.max_rows:
+        while len(admitted) < fitting:
             request = self._resumed(self._waiting[0])
             previous = admitted[-1].request if admitted else None
-            if previous is None or (previous.state, previous.prompt) != (request.state, request.prompt):
-                count += 1
-                longest = max(longest, len(request.prompt) + (request.state.length if request.state else 0))
+            if not (previous and _same_prompt(previous, request)):
                 unread += len(request.prompt)
                 if previous is not None and previous.state is request.state:
                     unread -= common_prefix(np.asarray(previous.prompt), np.asarray(request.prompt))
-                if (unread > self.max_prefill and (admitted or self._is_long(self._waiting[0]))) or (
-                    count > 1 and count * longest > self.max_tokens
-                ):
+                if admitted and unread > self._prefill_tokens:
                     break
             admitted.append(self._waiting.popleft())
         return admitted
+
+
+def _same_prompt(one: Request, other: Request) -> bool:
+    return (one.state, one.prompt) == (other.state, other.prompt)
+
+
+def _added(request: Request) -> int:
+    """The most tokens that a row can write to the cache: its answer, and a draft that runs past the end."""
+    return request.max_new_tokens + drafting.LONGEST
 
 
 class PaddedSampler(Batcher):

@@ -2,7 +2,8 @@
 
 A `State` never changes, so forking it, taking a snapshot and restoring one are all just keeping the reference.
 A recurrent state cannot be cut back, and history drops reasoning: so an episode keeps the state from before a
-prediction, and extends that one with the observation.
+prediction, and extends that one with the observation. A long state shares its older keys and values with the one
+that it extends, so the states of an episode's turns hold its history once.
 """
 
 from collections.abc import Sequence
@@ -20,6 +21,10 @@ from nextstate.kernels.segments import Indices, Segments
 from nextstate.model.forest import DeltaHeads, Forest
 from nextstate.model.hybrid import HybridModel
 
+Attended = dict[int, tuple[Tensor, Tensor]]
+"""By layer: the keys and values of a run of tokens, [length, Hk, d] each."""
+_SHARED_RUN = 1024  # a shorter run is copied when it is extended, so that a state has few runs
+
 
 @dataclass(frozen=True, eq=False)
 class State:
@@ -27,8 +32,8 @@ class State:
     """All that was read."""
     recurrent: dict[int, tuple[Tensor, Tensor]]
     """By layer: the convolution's tail [K-1, C] and the delta rule's state [Hv, dk, dv]."""
-    attended: dict[int, tuple[Tensor, Tensor]]
-    """By layer: keys and values, [length, Hk, d] each."""
+    attended: tuple[Attended, ...]
+    """The runs that make up the sequence, in order."""
     logits: Tensor
     """[V] For the next token."""
 
@@ -36,9 +41,17 @@ class State:
     def length(self) -> int:
         return len(self.tokens)
 
+    def lasting(self) -> tuple[Attended, ...]:
+        """The runs that a longer state shares with this one: all, unless the last is short."""
+        return self.attended if _length(self.attended[-1]) >= _SHARED_RUN else self.attended[:-1]
+
     def precedes(self, tokens: Indices) -> bool:
         """Whether `tokens` start with what was read, and go on."""
         return self.length < len(tokens) and np.array_equal(self.tokens, tokens[: self.length])
+
+
+def _length(run: Attended) -> int:
+    return next((len(keys) for keys, _ in run.values()), 0)
 
 
 @torch.no_grad()
@@ -57,7 +70,8 @@ def extend(model: HybridModel, states: Sequence[State | None], sequences: Sequen
     new = {}
     for end, recurrent, attended, row_logits in zip(ends, mixer.recurrent, mixer.attended, logits, strict=True):
         past, read = states[members[end]], forest.tokens[forest.rows(members[end])]
-        new[end] = State(np.append(past.tokens, read) if past else read, recurrent, attended, row_logits.clone())
+        tokens, runs = (np.append(past.tokens, read), past.lasting()) if past else (read, ())
+        new[end] = State(tokens, recurrent, (*runs, attended), row_logits.clone())
     return [new[end] for end in forest.ends]
 
 
@@ -77,11 +91,13 @@ class _Prefill:
         self.segments, self.pasts, self.ends = segments, pasts, ends
         self.positions = torch.as_tensor(segments.positions, device=device)
         self.recurrent: list[dict[int, tuple[Tensor, Tensor]]] = [{} for _ in ends]
-        self.attended: list[dict[int, tuple[Tensor, Tensor]]] = [{} for _ in ends]
+        self.attended: list[Attended] = [{} for _ in ends]
         bounds = list(accumulate(segments.past, initial=segments.tokens))
         self.key_rows = []
         for end in ends:
-            past = np.arange(*bounds[segments.trees[end] : segments.trees[end] + 2])
+            tree = segments.trees[end]
+            shared = sum(map(_length, state.lasting())) if (state := pasts[tree]) else 0
+            past = np.arange(bounds[tree] + shared, bounds[tree + 1])
             self.key_rows.append(torch.as_tensor(np.append(past, segments.indices(segments.paths[end])), device=device))
 
     def recur(self, layer: int, heads: DeltaHeads, qkv: Tensor, taps: Tensor, g: Tensor, beta: Tensor) -> Tensor:
@@ -98,7 +114,8 @@ class _Prefill:
         return output
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        k, v = map(torch.cat, zip((k, v), *(past.attended[layer] for past in self.pasts if past), strict=True))
+        runs = (run[layer] for past in self.pasts if past for run in past.attended)
+        k, v = map(torch.cat, zip((k, v), *runs, strict=True))
         for attended, rows in zip(self.attended, self.key_rows, strict=True):
             attended[layer] = k.index_select(0, rows), v.index_select(0, rows)
         return forest_attention(q, k, v, self.segments)

@@ -1,7 +1,8 @@
 """What makes a run a simulator: the indexes of its logs, and the fit of its model's confidence."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -15,11 +16,11 @@ from nextstate.data.trajectory import Trajectory
 from nextstate.evaluation.results import TurnResult, every_turn, predict_and_judge
 from nextstate.grounding.opening import RUN_LOGS, TRAINING_LOGS
 from nextstate.inference.calibration import Calibration
-from nextstate.inference.opening import open_generator
-from nextstate.inference.world_model import ForgettingModel, Query
+from nextstate.inference.world_model import Query, WorldModel
 from nextstate.progress import notice
 from nextstate.runs.folder import RunFolder
 from nextstate.runs.recipe import Recipe
+from nextstate.runs.report import load_local
 from nextstate.scoring.judge import OfflineJudge
 from nextstate.settings import STAGES
 from nextstate.stages.retrieval import Retrieval
@@ -55,7 +56,7 @@ def retrieval_for(recipe: Recipe, run: RunFolder, data: Prepared) -> Retrieval |
     return Retrieval(Logs.load(run.path / TRAINING_LOGS), recipe.grounding, data.sample(300))
 
 
-def calibrate(recipe: Recipe, run: RunFolder, data: Prepared) -> None:
+def calibrate(recipe: Recipe, run: RunFolder, data: Prepared, load: Callable[[Path], WorldModel] = load_local) -> None:
     """Fit the last stage's confidence on the validation pool, unless that is empty or the fit exists."""
     folder = next((run.model(stage) for stage in reversed(STAGES) if run.finished(stage)), None)
     if not folder or not data.size("validation") or Calibration.read(folder):
@@ -65,11 +66,9 @@ def calibrate(recipe: Recipe, run: RunFolder, data: Prepared) -> None:
     queries, from_logs = [queries[place] for place in sorted(chosen)], list[TurnResult]()
     if recipe.grounding.enabled:
         queries, from_logs = _left_to_the_model(queries, run.path / TRAINING_LOGS)
-    with open_generator(folder) as generator:
-        generator.name = "its confidence"
-        results = predict_and_judge(
-            ForgettingModel(generator), queries, OfflineJudge(), 0, recipe.validation_answer_tokens
-        )
+    with closing(load(folder)) as model:
+        model.name = "its confidence"
+        results = predict_and_judge(model, queries, OfflineJudge(), 0, recipe.validation_answer_tokens)
     rows = [
         (each.turn.action, each.answer.observation, each.answer.likelihood, each.passed)
         for each in results

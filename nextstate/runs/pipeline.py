@@ -37,8 +37,9 @@ from nextstate.runs.folder import RunFolder
 from nextstate.runs.grounded import calibrate, index_logs, retrieval_for
 from nextstate.runs.preparing import check_pools, prepare_data, prepare_share
 from nextstate.runs.recipe import Recipe
-from nextstate.runs.report import evaluate_run
+from nextstate.runs.report import evaluate_run, load_local
 from nextstate.runs.sizing import DataSize, fit_to_data
+from nextstate.runs.spread import Load, with_all_ranks
 from nextstate.scoring.reward import KINDS, RewardFunction
 from nextstate.settings import STAGES, StageName
 from nextstate.stages.cpt import Cpt
@@ -56,14 +57,14 @@ def run_recipe(recipe: Recipe, out: Path) -> None:
         Prepared(folder.data).pool("test")  # if it is empty, say so before training
         for stage in STAGES:
             train_stage(recipe, stage, folder, world)
-        world.once(lambda: _conclude(recipe, folder))
+        with_all_ranks(world, load_local, partial(_conclude, recipe, folder))
 
 
-def _conclude(recipe: Recipe, run: RunFolder) -> None:
+def _conclude(recipe: Recipe, run: RunFolder, load: Load) -> None:
     recipe = fit_to_data(recipe, data := Prepared(run.data))
-    calibrate(recipe, run, data)
+    calibrate(recipe, run, data, load)
     own = sorted({recipe.gspo.reward if "gspo" in recipe.stages else "", recipe.validation.reward} - {"", *KINDS})
-    evaluate_run(run.path, recipe.eval, recipe.seed, metrics=own, threads=recipe.judge.concurrency)
+    evaluate_run(run.path, recipe.eval, recipe.seed, load, metrics=own, threads=recipe.judge.concurrency)
 
 
 def train_one_stage(recipe: Recipe, stage: StageName, out: Path) -> None:

@@ -26,7 +26,7 @@ from nextstate.evaluation.page import read_metrics
 from nextstate.model.config import RELEASED
 from nextstate.model.language_model import LanguageModel
 from nextstate.model.loading import hybrid_config, read_config, skeleton, with_adapters
-from nextstate.model.sampler import MAX_ROWS, MAX_TOKENS
+from nextstate.model.sampler import CPU_TOKENS, MAX_ROWS
 from nextstate.printing import Cell, Row, Table
 from nextstate.runs.folder import RunFolder
 from nextstate.runs.pipeline import check_files
@@ -139,7 +139,7 @@ def _workload(recipe: Recipe, name: StageName, dtype: torch.dtype) -> Workload:
 
     def cached(prompts: int, answers: int, answer_tokens: int) -> int:
         prompts = -(-prompts // ranks)
-        return min(prompts * tree, max(tree, MAX_TOKENS)) + min(prompts * answers, MAX_ROWS) * answer_tokens
+        return min(prompts * tree, max(tree, CPU_TOKENS)) + min(prompts * answers, MAX_ROWS) * answer_tokens
 
     if name == "gspo":
         tree = min(tree, gspo.max_prompt_tokens)

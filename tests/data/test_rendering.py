@@ -148,3 +148,21 @@ def test_an_exported_template_prompts_a_model_that_does_not_reason_as_it_was_tra
     assert loaded.cues == renderer.cues
     assert loaded.exported_template(reasoning=False) == tokenizer.chat_template
     assert loaded.exported_template(reasoning=True).strip() == renderer.tokenizer.chat_template.strip()
+
+
+def test_sft_without_reasoning_trains_on_the_templates_own_cue_for_it(renderer):
+    plain, history = renderer.using("full", empty_think=True), renderer.history(TRAJECTORY)
+    if "enable_thinking" not in renderer.tokenizer.chat_template:
+        assert plain.cue(False) == renderer.cue(False)
+        return
+    exported = copy(renderer.tokenizer)
+    exported.chat_template = plain.exported_template(reasoning=False)
+    for turn, sample in enumerate(turn_samples(TRAJECTORY, plain, reasoning=False)):
+        messages, trained = plain.messages.prompt(TRAJECTORY, turn), sample.tokens[~sample.supervised].tolist()
+        options = {"add_generation_prompt": True, "return_dict": False}
+        assert plain.decode(trained).endswith("<think>\n\n</think>\n\n")
+        assert trained == renderer.tokenizer.apply_chat_template(messages, enable_thinking=False, **options)
+        assert trained == exported.apply_chat_template(messages, **options)
+        assert trained == plain.chat(messages, False)[0] == plain.prompt(history, turn, False)
+    exported.chat_template = renderer.exported_template(reasoning=False)  # as CPT leaves it
+    assert Renderer(exported, empty_think=True).cue(False) == plain.cue(False)

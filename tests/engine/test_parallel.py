@@ -2,12 +2,13 @@
 
 import pytest
 import torch
+from torch.distributed.distributed_c10d import _world
 
 from nextstate.data.prepared import Prepared
 from nextstate.data.rendering import Renderer
 from nextstate.data.tokenizer import load_tokenizer
 from nextstate.engine.stage import run_update
-from nextstate.engine.world import Ranks
+from nextstate.engine.world import TIMEOUT, Ranks
 from nextstate.model.checkpoint import Progress
 from nextstate.model.loading import open_weights
 from nextstate.runs.pipeline import make_engine, make_stage
@@ -17,7 +18,7 @@ from tests.runs import small_recipe
 
 # Three documents, two trajectories and five prompts: at four ranks, some have no work at all.
 LAYOUTS = {
-    2: ["", "expert=2", "context=2", "expert=2 context=2 recompute=true", "shard=1", "offload=true"],
+    2: ["", "expert=2", "context=2", "expert=2 context=2 recompute=selective", "shard=1", "offload=true"],
     4: [
         "micro_batch_tokens=60",
         "expert=2",
@@ -26,6 +27,11 @@ LAYOUTS = {
         "expert=2 context=2 shard=2 recompute=true",
     ],
 }
+
+
+def assert_every_subgroup_has_our_timeout():
+    _, *subgroups = _world.pg_map
+    assert {group._get_backend(torch.device("cpu")).options._timeout for group in subgroups} == {TIMEOUT}
 
 
 def two_updates(world, corpus, base_run, name, layout, *more, rate=1e-5):
@@ -45,12 +51,15 @@ def two_updates(world, corpus, base_run, name, layout, *more, rate=1e-5):
     engine.optimizer.step = record
     for step in (1, 2) if name != "gspo" else (1,):
         figures += [run_update(engine, update, progress, rate, 0.1) for update in stage.updates(step, engine, {})]
+    stage.close()
     return figures, gradients
 
 
 def all_cases(world, corpus, base_run):
     cases = [(name, layout) for layout in LAYOUTS[world.size] for name in STAGES]
-    return {case: two_updates(world, corpus, base_run, *case) for case in cases}
+    results = {case: two_updates(world, corpus, base_run, *case) for case in cases}
+    assert_every_subgroup_has_our_timeout()
+    return results
 
 
 @pytest.fixture(scope="module")

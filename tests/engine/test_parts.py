@@ -14,6 +14,7 @@ from nextstate.engine.settings import LoggingSettings, ParallelSettings, StageSe
 from nextstate.engine.stage import NextToken, accumulate
 from nextstate.engine.torch_engine import TorchEngine
 from nextstate.engine.world import Ranks
+from nextstate.kernels import attention
 from nextstate.model.forest import Sample
 from nextstate.model.loading import open_weights
 from tests import tiny
@@ -78,6 +79,17 @@ def test_nan_under_the_mask_changes_nothing():
     finally:
         torch.use_deterministic_algorithms(False)
     tiny.assert_same_gradients(poisoned, clean, tolerance=1e-5)
+
+
+def test_selective_recomputation_attends_once_and_changes_no_gradient(monkeypatch):
+    model, (prompt, *completions) = tiny.tiny_model(), tiny.random_tokens(20, 3, 9)
+    samples = [Sample.completing(prompt, completion) for completion in completions]
+    calls, merged, gradients = [], attention._merged, {}
+    monkeypatch.setattr(attention, "_merged", lambda *given: (calls.append(model.recompute), merged(*given))[1])
+    for model.recompute in (False, True, "selective"):
+        gradients[model.recompute] = tiny.gradients(model, model.score(samples).logprobs.sum())
+    assert calls == [False, True, True, "selective"]
+    tiny.assert_same_gradients(gradients["selective"], gradients[False], tolerance=1e-6)
 
 
 def test_the_rate_warms_up_holds_and_decays():

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from nextstate.kernels import attention_varlen
 from nextstate.kernels.attention import _plan_rounds, attention_in_rounds
-from nextstate.kernels.attention_varlen import BlockedAttention, FlashAttn, TorchFlash
+from nextstate.kernels.attention_varlen import BlockedAttention, FlashAttn, FlashAttn3, TorchFlash
 from nextstate.kernels.checks import CASES, attention_case
 from nextstate.kernels.segments import Segments
 from tests.kernels.equalities import DEVICES, FORESTS, assert_equals_reference, forest, trunk
@@ -76,11 +76,28 @@ def varlen_backward(dout, q, k, v, out, softmax_lse, dq, dk, dv, *layout, causal
         into.copy_(grad)
 
 
+def hopper_forward(*given):
+    """FlashAttention-3 takes the bounds in places 7 and 8, the longest lengths in 12 and 13, and the scale in 23."""
+    assert len(given) == 25 and given[23] == given[0].shape[-1] ** -0.5
+    assert [place for place, each in enumerate(given) if each is not None] == [0, 1, 2, 7, 8, 12, 13, 23, 24]
+    return *flash_forward(*given[:3], *given[7:9], *given[12:14], given[24]), None, None
+
+
+def hopper_backward(*given, deterministic):
+    *tensors, query_bounds, key_bounds, used_q, used_k, longest_q, longest_k, dq, dk, dv, scale, causal = given
+    assert (used_q, used_k, scale, deterministic) == (None, None, dq.shape[-1] ** -0.5, False)
+    grads = flash_backward(*tensors, query_bounds, key_bounds, longest_q, longest_k, causal)
+    for into, grad in zip((dq, dk, dv), grads, strict=True):
+        into.copy_(grad)
+
+
 @pytest.mark.parametrize("name", FORESTS)
-@pytest.mark.parametrize("kernel", [TorchFlash, FlashAttn])
+@pytest.mark.parametrize("kernel", [TorchFlash, FlashAttn, FlashAttn3])
 def test_flash_adapters_on_stand_ins(kernel, name, monkeypatch):
     interface = SimpleNamespace(_flash_attn_varlen_forward=varlen_forward, _flash_attn_varlen_backward=varlen_backward)
     monkeypatch.setitem(sys.modules, "flash_attn.flash_attn_interface", interface)
+    hopper = SimpleNamespace(_flash_attn_forward=hopper_forward, _flash_attn_backward=hopper_backward)
+    monkeypatch.setitem(sys.modules, "flash_attn_interface", hopper)
     with TorchStandIn():
         assert_equals_reference(
             lambda: attention_case(forest(name, past=True), heads=4, width=16),

@@ -37,6 +37,8 @@ def test_the_fastest_paths_are_silent(notices):
     with pretend(Hardware(9)):
         assert kernel_paths("cuda", BF16) == FASTEST
         assert {operation: path_for(operation, torch.ones(1, dtype=BF16), 256) for operation in FASTEST} == FASTEST
+    with pretend(Hardware(9, no_flash_attn_3="")):
+        assert path_for("attention", torch.ones(1, dtype=BF16), 256) is KernelPath.FLASH_ATTN_3
     with pretend(Hardware(9, no_flash_attn="not installed")):
         assert path_for("attention", torch.ones(1, dtype=BF16), 256) is KernelPath.TORCH_FLASH
     assert {operation: path_for(operation, torch.ones(1)) for operation in FASTEST} == kernel_paths("cpu", FP32)
@@ -53,6 +55,7 @@ def test_the_fastest_paths_are_silent(notices):
         ("delta_rule_step", Hardware(9, no_fla="get fla"), BF16, 128, KernelPath.TORCH, "get fla"),
         ("convolution", Hardware(9, no_triton="get triton"), BF16, 1, KernelPath.TORCH, "get triton"),
         ("cross_entropy", Hardware(9, no_triton="get triton"), BF16, 1, KernelPath.TORCH, "get triton"),
+        ("attention", Hardware(9, no_flash_attn_3="rebuild"), BF16, 256, KernelPath.FLASH_ATTN, "rebuild"),
         ("attention", Hardware(9), FP32, 256, KernelPath.BLOCKED, "bf16"),
         ("attention", Hardware(9), BF16, 20, KernelPath.BLOCKED, "multiple of 8"),
         (

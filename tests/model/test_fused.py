@@ -58,6 +58,7 @@ def play(batch, model):
             batch.step(tokens[:, 0])
         yield batch.logits
         if length == 2:
+            batch.reserve(batch.room._replace(rows=5, prompts=4))
             batch.keep([2, 1])
             batch.join(extend(model, [None], [third]))
 

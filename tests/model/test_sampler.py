@@ -5,7 +5,9 @@ import pytest
 import torch
 
 from nextstate.model import drafting
+from nextstate.model.cache_size import CacheCosts, Room
 from nextstate.model.decoding import DecodingBatch
+from nextstate.model.fused import decoding_batch
 from nextstate.model.sampler import Completion, Request, Sampler, draw
 from nextstate.model.state import extend
 from tests import tiny
@@ -54,7 +56,7 @@ def sample(model, requests, stop=(), **limits):
     return [done[index] for index in range(len(requests))]
 
 
-@pytest.mark.parametrize("limits", [{}, {"max_rows": 4}, {"max_tokens": 50}, {"max_prefill": 12}])
+@pytest.mark.parametrize("limits", [{}, {"max_rows": 4}, {"max_tokens": 50}, {"max_prefill": 12}, {"max_bytes": 1}])
 def test_batching_changes_no_sample(model, limits):
     requests = [
         Request(prompt, 4 + 3 * seed, temperature, top_p, seed)
@@ -155,5 +157,54 @@ def test_only_a_sharded_model_makes_a_pass_when_idle(model, monkeypatch, sharded
     monkeypatch.setattr(model, "sharded", sharded)
     passes = []
     with model.register_forward_pre_hook(lambda *_: passes.append(1)):
-        Sampler(model, ()).tick()
-    assert len(passes) == sharded
+        idle = Sampler(model, ())
+        idle.tick()
+        idle.tick()
+    assert len(passes) == 2 * sharded
+
+
+def cache_of(batch):
+    return [*batch._own.values(), *batch._shared.values(), *(each for pair in batch._memory.values() for each in pair)]
+
+
+def test_the_cache_follows_free_memory_is_allocated_once_and_changes_no_sample(model, monkeypatch):
+    prompts = tiny.random_tokens(*[40] * 12)
+    requests = [Request(prompts[seed // 2], 30, 1.0, seed=seed) for seed in range(24)]
+    stop, costs = range(0, 320, 16), CacheCosts.of(model.config, torch.float32)
+    expected = sample(model, requests, stop)
+    monkeypatch.setattr("nextstate.model.sampler.decoding_batch", DecodingBatch)
+    for rows in (4, 10):
+        budget = costs.peak(Room(rows, 30 + drafting.LONGEST, rows, 50), 256)
+        limited, stores, batches, done = Sampler(model, stop), {}, [], {}
+        monkeypatch.setattr(
+            "nextstate.model.sampler.free_bytes", lambda _, s=limited, b=budget: 2 * b - costs.cache(s._batch.room)
+        )
+        limited.reserves_answers = True  # as on a GPU
+        for index, request in enumerate(requests):
+            limited.add(request, index)
+        while limited.busy:
+            done |= {each.index: each.tokens for each in limited.tick()}
+            cache = cache_of(limited._batch)
+            assert sum(each.nbytes for each in cache) == costs.cache(limited._batch.room)
+            assert costs.peak(limited._batch.room, 256) <= budget
+            stores[cache[0].data_ptr()] = cache
+            batches.append(len(limited._batch))
+        assert [done[index] for index in range(24)] == expected
+        assert rows <= max(batches) < 24
+        print(len(stores), limited._batch.room)
+        assert len(stores) == 1
+
+
+@pytest.mark.parametrize("fused", [True, False])
+def test_long_states_share_their_history(model, monkeypatch, fused):
+    monkeypatch.setattr("nextstate.model.state._SHARED_RUN", 8)
+    pieces, states = tiny.random_tokens(20, 3, 4, 5, 9), [None]
+    for piece in pieces:
+        states += extend(model, states[-1:], [piece])
+    assert [len(run[3][0]) for run in states[-1].attended] == [20, 12, 9]
+    assert states[-1].attended[0] is states[1].attended[0]
+    whole = [token for piece in pieces for token in piece]
+    batch = (decoding_batch if fused else DecodingBatch)(model)
+    batch.join([states[-1], *extend(model, [None], [whole])])
+    batch.step(torch.tensor([7, 7]))
+    torch.testing.assert_close(batch.logits[0], batch.logits[1], atol=1e-4, rtol=0)

@@ -12,7 +12,7 @@ from nextstate.engine.world import Ranks
 from nextstate.errors import UserError
 from nextstate.runs.pipeline import open_run, prepare_run
 from nextstate.runs.recipe import load_recipe
-from nextstate.stages.order import draw_rates, places, take
+from nextstate.stages.order import draw_rates, places, take, take_places
 from tests.runs import small_recipe
 
 POOL = [Trajectory(id=str(n), domain="rare" if n < 10 else "common", turns=[]) for n in range(100)]
@@ -25,6 +25,8 @@ def test_without_weights_nothing_is_passed_over():
 def test_weights_set_the_proportions_and_a_position_resumes_them():
     taken, end = take(POOL, 0, 0, 1000, draw_rates({"rare": 9}))
     assert sum(each.domain == "rare" for each in taken) == pytest.approx(500, abs=50)
+    found, position = take_places(POOL, 0, 0, 1000, {"rare": 9})
+    assert ([POOL[place] for place in found], position) == (taken, end)
     first, middle = take(POOL, 0, 0, 300, draw_rates({"rare": 9}))
     assert take(POOL, 0, middle, 700, draw_rates({"rare": 9})) == (taken[len(first) :], end)
 

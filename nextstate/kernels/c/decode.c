@@ -22,10 +22,13 @@ typedef struct {
     Linear embedding, head;
 } Model;
 
-/* What a layer remembers. Attention has `own` [2, B, Hk, room, d], the keys and values that the rows added, and for each
- * prompt a pointer to its keys and one to its values, [length, Hk, d]. Gated DeltaNet has the rest. */
-typedef struct { char *own; long room; const char **prompts; float *tails, *states, *projected; } Memory;
-typedef struct { long prompt, start, added; } Place;
+/* Some of a prompt's keys and values, [tokens, Hk, d] each, which end at token `stop` of the prompt. */
+typedef struct { char *keys, *values; long stop; } Run;
+
+/* What a layer remembers. Attention has `own` [2, seats, Hk, room, d], the keys and values that the rows added, and each
+ * prompt's runs. Gated DeltaNet has the convolution's tails, the states, and what it last projected. */
+typedef struct { char *own; long seats, room; const Run **prompts; float *tails, *states, *projected; } Memory;
+
 typedef struct { const Model *m; float *x, *normed, *room; long rows, length, tokens; } Pass;
 
 #define COLUMNS 32 /* of a product, for a thread at a time */
@@ -187,7 +190,7 @@ static void attention_block(Pass p, const Layer *w, const Memory *memory, const 
     float *mixed = row(queries, m->heads * T);
     Rows sums = {mixed + T * width, d + LANES}; /* [parts, Hk, T, G] rows */
     Stored own = {memory->own, d, m->cache};
-    long to_values = p.rows * Hk * memory->room;
+    long to_values = memory->seats * Hk * memory->room;
     linear(p, projected, w->in[0], asked);
     linear(p, from(projected, 0, asked), w->in[1], Hk * d);
     linear(p, from(projected, 0, asked + Hk * d), w->in[2], Hk * d);
@@ -207,18 +210,21 @@ static void attention_block(Pass p, const Layer *w, const Memory *memory, const 
     EACH(tile, tiling->tiles) EACH(part, tiling->parts) {
         long first = tiling->starts[tile], stop = tiling->starts[tile + 1], count = (stop - first) * G;
         Place place = tiling->places[first / p.length];
-        Stored keys = {memory->prompts[2 * place.prompt], Hk * d, m->cache}, values = keys;
-        values.data = memory->prompts[2 * place.prompt + 1];
+        const Run *run = memory->prompts[place.prompt];
         Rows mine = from(sums, part * m->heads * T, 0);
         EACH(h, Hk) EACH(i, count) {
             float *sum = row(mine, (h * T + first) * G + i);
             memset(sum, 0, (d + 2) * sizeof(float)), sum[d] = -INFINITY;
         }
-        for (long j = place.start * part / tiling->parts, end = place.start * (part + 1) / tiling->parts; j < end; j += KEYS)
+        for (long j = place.start * part / tiling->parts, end = place.start * (part + 1) / tiling->parts, begins = 0, n; j < end; j += n) {
+            while (run->stop <= j) begins = run++->stop;
+            Stored keys = {run->keys, Hk * d, m->cache}, values = {run->values, Hk * d, m->cache};
+            n = MIN(KEYS, MIN(end, run->stop) - j);
             EACH(h, Hk) {
                 long at = (h * T + first) * G;
-                attend(from(mine, at, 0), from(queries, at, 0), count, below(keys, j, h * d), below(values, j, h * d), MIN(KEYS, end - j), d);
+                attend(from(mine, at, 0), from(queries, at, 0), count, below(keys, j - begins, h * d), below(values, j - begins, h * d), n, d);
             }
+        }
         for (long i = part; i < (stop - first) * Hk; i += tiling->parts) { /* the parts take turns at the rows' own keys */
             long t = first + i / Hk, h = i % Hk, b = t / p.length, at = (h * T + t) * G, start = (b * Hk + h) * memory->room;
             for (long j = 0, end = tiling->places[b].added + t % p.length + 1; j < end; j += KEYS)

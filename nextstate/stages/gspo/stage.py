@@ -77,6 +77,8 @@ class Gspo(Stage):
 
     def close(self) -> None:
         self._open.close()
+        if self.world.first and not any(self._cache.rglob("*.json")):
+            self._forget_verdicts()
 
     def updates(self, step: int, engine: Engine, metrics: dict[str, float]) -> Iterator[Update]:
         settings, paid = self.settings, self.judge.usage.tokens
