@@ -23,6 +23,7 @@ lint: .venv/.installed-all
 gpu-check: .venv/.installed-all
 	$(BIN)/nextstate doctor
 	$(BIN)/pytest -m gpu
+	$(BIN)/python -m benchmarks.gpu_check
 	$(BIN)/python -m benchmarks.speed --device cuda
 
 $(BIN)/pip:
