@@ -60,7 +60,7 @@ def write_model(config: ModelConfig, folder: Path) -> None:
 
 
 def recipe_for(folder: Path, tiny: bool) -> Recipe:
-    tokens, answer, prompts, turns = (2048, 16, 2, 12) if tiny else (16_384, 512, 16, 256)
+    tokens, answer, prompts, turns = (2048, 16, 2, 32) if tiny else (16_384, 512, 16, 256)
     gpu = torch.cuda.is_available()
     memory = torch.cuda.get_device_properties(0).total_memory / 2**30 if gpu else 16
     settings = [

@@ -83,7 +83,7 @@ def serve(
     idle_seconds: Annotated[int, _option(_LIMITS, "Until an unused episode goes.", min=1)] = int(Limits.idle_seconds),
     max_request_mb: Annotated[int, _option(_LIMITS, "Of a request's body.", min=1)] = Limits.request_bytes >> 20,
     cache_mb: Annotated[int, _option(_LIMITS, "For the states of earlier prompts.", min=0)] = Limits.cache_bytes >> 20,
-    max_new_tokens: Annotated[int | None, _option(_LIMITS, "For an answer. Default: up to 4,096.", min=1)] = None,
+    max_new_tokens: Annotated[int | None, _option(_LIMITS, "For an answer. Default: 4,096, or GSPO's.", min=1)] = None,
     context: Annotated[int | None, _option(_LIMITS, "In tokens. Default: the model's own.", min=8)] = None,
     logs: LogNames = None,
     no_logs: NoLogs = False,

@@ -8,12 +8,12 @@ import torch
 from nextstate.engine.optimizer import slots
 from nextstate.engine.settings import ParallelSettings
 from nextstate.kernels.cross_entropy import CHUNK_LOGITS
-from nextstate.model.cache_size import MAX_PREFILL
+from nextstate.model.cache_size import CPU_TOKENS, CacheCosts, Room, usable
 from nextstate.model.config import ModelConfig
 from nextstate.model.language_model import LanguageModel
 
 # What is in use before the first tensor: a CUDA context with NCCL's buffers, or Python with torch and transformers.
-_RUNTIME = {"cuda": 2 << 30, "cpu": 500 << 20}
+RUNTIME = {"cuda": 2 << 30, "cpu": 500 << 20}
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,34 @@ class Workload:
     optimizer: str
     tokens: int
     """Tokens in the largest micro-batch."""
-    sampled_tokens: int = 0
-    """Tokens in one rank's key-value cache during rollouts."""
+    sampled: Room | None = None
+    """What one rank is asked to sample. It takes as much of that at once as fits in `available` bytes."""
+    available: float = 0
+
+
+def sampler_peak(costs: CacheCosts, wanted: Room, free: float, device: str, prefix_cache: int = 0) -> tuple[Room, int]:
+    """How much of `wanted` a sampler runs at once with `free` bytes, and the bytes that it then takes."""
+    if device == "cpu" and (most := max(1, CPU_TOKENS // wanted.longest)) < wanted.prompts:
+        wanted = wanted._replace(rows=wanted.rows * most // wanted.prompts, prompts=most)
+    budget = usable(free, device, prefix_cache)
+    room = costs.largest(wanted, budget)
+    kept = min(prefix_cache, max(0, wanted.prompts - room.prompts) * (costs.state + room.longest * costs.token))
+    return room, costs.peak(room, costs.prefill(budget)) + kept
+
+
+def while_sampling(parts: dict[str, int]) -> int:
+    """Of an estimate's bytes, those that stay in use during rollouts."""
+    return sum(parts.get(part, 0) for part in ("runtime", "weights", "optimizer"))
+
+
+def sampling_weights(model: LanguageModel, parallel: ParallelSettings, work: Workload) -> float:
+    """The bytes that `Engine.sampling` adds: all weights gathered, or in one process the trained ones cast."""
+    width = work.dtype.itemsize
+    if work.ranks > 1 or parallel.offload:
+        return width * sum(
+            each.numel() / (parallel.expert if ".experts." in name else 1) for name, each in model.named_parameters()
+        )
+    return width * sum(each.numel() for each in model.parameters() if each.requires_grad) * (width < 4)
 
 
 def estimate(model: LanguageModel, config: ModelConfig, parallel: ParallelSettings, work: Workload) -> dict[str, int]:
@@ -73,7 +99,7 @@ def estimate(model: LanguageModel, config: ModelConfig, parallel: ParallelSettin
 
     gradients = 4 * sum(each.numel() for each in trained.values()) * stored
     parts = {
-        "runtime": _RUNTIME[work.device],
+        "runtime": RUNTIME[work.device],
         "weights": weights,
         "gradients": gradients,
         "optimizer": 4
@@ -83,15 +109,12 @@ def estimate(model: LanguageModel, config: ModelConfig, parallel: ParallelSettin
         "activations": tokens * (kept_layers + scratch),
         "loss": 8 * logits + head_gradient,
     }
-    if work.sampled_tokens:  # rollouts run while no gradient or activation exists, so only the excess counts
-        attending = sum(map(config.attends, range(config.num_hidden_layers)))
-        cache = 2 * 2 * work.sampled_tokens * attending * config.num_key_value_heads * config.head_dim * width
-        copies = whole if sharded else width * sum(each.numel() for each in trained.values()) * (width < 4)
-        prefill = min(work.tokens, MAX_PREFILL) * max(saved)
-        parts["rollouts"] = max(
-            0, copies + cache + prefill - gradients - working - parts["activations"] - parts["loss"]
-        )
-    return {part: math.ceil(size) for part, size in parts.items()}
+    rounded = {part: math.ceil(size) for part, size in parts.items()}
+    if work.sampled:  # rollouts run while no gradient or activation exists, so only the excess counts
+        held = while_sampling(rounded) + sampling_weights(model, parallel, work)
+        _, sampler = sampler_peak(CacheCosts.of(config, work.dtype), work.sampled, work.available - held, work.device)
+        rounded["rollouts"] = max(0, math.ceil(held + sampler) - sum(rounded.values()))
+    return rounded
 
 
 def _saved_per_token(config: ModelConfig, attends: bool, parallel: ParallelSettings, work: Workload) -> float:

@@ -102,6 +102,11 @@ def training_flops(config: ModelConfig, shapes: Shapes, trees: Sequence[Tree]) -
     tokens = sum(stop - start for start, stop in spans)
     targets = sum(sample.targets for tree in trees for sample in tree)
     pairs = sum(stop * stop - start * start for start, stop in spans) / 2
+    return flops_of(config, shapes, tokens, targets, pairs)
+
+
+def flops_of(config: ModelConfig, shapes: Shapes, tokens: float, targets: float, pairs: float) -> float:
+    """The same, from counts. `pairs` counts each query with each key that it attends to."""
     attending = sum(map(config.attends, range(config.num_hidden_layers)))
     state = config.linear_num_value_heads * config.linear_key_head_dim * config.linear_value_head_dim
     body = config.active(shapes) - config.vocab_size * config.hidden_size * (2 - config.tie_word_embeddings)

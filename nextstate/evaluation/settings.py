@@ -2,6 +2,7 @@
 
 from pydantic import Field
 
+from nextstate.endpoint.settings import Url
 from nextstate.settings import Settings
 
 
@@ -13,6 +14,8 @@ class EvalSettings(Settings):
     samples: int = Field(2, ge=1)
     """Samples for each turn in that comparison."""
     max_new_tokens: int | None = Field(None, ge=1)
-    """The longest answer, reasoning included. Default: the model's own limit."""
+    """The longest answer, reasoning included. Default: 4,096 or `gspo.max_new_tokens`, whichever is more."""
     log_turns: int = Field(20_000, ge=0)
     """A run without logs of its own is also shown grounded in this many training turns. 0 leaves that out."""
+    urls: list[Url] = Field(default_factory=list)
+    """Servers like GSPO's, which load each stage's model in turn and answer for it. Default: the ranks answer."""

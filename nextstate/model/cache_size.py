@@ -1,5 +1,6 @@
 """How much memory sampling takes, from shapes alone. The sampler admits requests by it, and `plan` estimates by it."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -8,7 +9,9 @@ import torch
 from nextstate.machine import free_memory
 from nextstate.model.config import ModelConfig
 
-MAX_PREFILL = 16_384
+MAX_ROWS, MAX_PREFILL = 256, 16_384
+CPU_TOKENS = 65_536
+"""A CPU gains no speed from holding more prompt tokens than this at once, however much memory it has."""
 _USABLE = {"cpu": 0.5, "cuda": 0.92}
 """The share of free memory that a sampler may fill. A host has other programs to run."""
 
@@ -82,10 +85,19 @@ class CacheCosts:
         """The tokens to read in one pass: a power of two whose activations take at most a twelfth of the budget."""
         return min(MAX_PREFILL, 1 << max(256, budget // (12 * self.reading)).bit_length() - 1)
 
+    def largest(self, wanted: Room, budget: float) -> Room:
+        """As many of the `wanted` rows as a sampler would run at once, with their prompts. At least one."""
+        group, prefill = wanted.rows / wanted.prompts, self.prefill(int(budget))
+        rooms = (
+            wanted._replace(rows=rows, prompts=math.ceil(rows / group))
+            for rows in range(min(wanted.rows, MAX_ROWS), 0, -1)
+        )
+        return next(room for room in rooms if room.rows == 1 or self.peak(room, prefill) <= budget)
+
 
 def usable(free: float, device: str, prefix_cache: int) -> int:
     """A sampler's budget, given the free bytes and those that its prefix cache may yet take."""
-    share = free * _USABLE.get(device, 0.5)
+    share = max(0, free) * _USABLE.get(device, 0.5)
     return int(share - min(prefix_cache, share / 4))
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from nextstate.model import drafting
-from nextstate.model.cache_size import MAX_PREFILL, CacheCosts, Room, free_bytes, usable
+from nextstate.model.cache_size import CPU_TOKENS, MAX_PREFILL, MAX_ROWS, CacheCosts, Room, free_bytes, usable
 from nextstate.model.decoding import closing_gaps
 from nextstate.model.forest import common_prefix
 from nextstate.model.fused import decoding_batch
@@ -25,9 +25,6 @@ from nextstate.model.language_model import LanguageModel
 from nextstate.model.prefix_cache import PrefixCache
 from nextstate.model.state import State, extend
 
-MAX_ROWS = 256
-CPU_TOKENS = 65_536
-"""A CPU gains no speed from holding more prompt tokens than this at once, however much memory it has."""
 LOOP_TOKENS = 256
 _PADDED_ROWS, _PADDED_TOKENS = 64, 32_768
 _SHARED_PREFIX = 64  # a prefix that two prompts share is cached by itself if it saves this many tokens

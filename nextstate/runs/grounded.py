@@ -26,7 +26,7 @@ from nextstate.settings import STAGES
 from nextstate.stages.retrieval import Retrieval
 
 _TRAINING_POOLS: tuple[Pool, ...] = ("cpt", "sft", "rl")
-_CALIBRATION_TURNS = 600
+CALIBRATION_TURNS = 600
 _LEAD = 2
 """The points by which a model's guesses must beat those of the logs, since few validation turns decide it."""
 
@@ -62,7 +62,7 @@ def calibrate(recipe: Recipe, run: RunFolder, data: Prepared, load: Callable[[Pa
     if not folder or not data.size("validation") or Calibration.read(folder):
         return
     queries = every_turn(held_out_sample(data.pool("validation"), recipe.validation.trajectories, recipe.seed), 0)
-    chosen = random.Random(recipe.seed).sample(range(len(queries)), min(len(queries), _CALIBRATION_TURNS))
+    chosen = random.Random(recipe.seed).sample(range(len(queries)), min(len(queries), CALIBRATION_TURNS))
     queries, from_logs = [queries[place] for place in sorted(chosen)], list[TurnResult]()
     if recipe.grounding.enabled:
         queries, from_logs = _left_to_the_model(queries, run.path / TRAINING_LOGS)

@@ -9,15 +9,13 @@ from statistics import fmean, median
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import torch
 from huggingface_hub import try_to_load_from_cache
 
 from nextstate import printing
 from nextstate.data.preparation.plan import find_inputs
 from nextstate.data.preparation.run import Scales, prepare_sample
 from nextstate.data.prepared import Prepared
-from nextstate.engine.engine import compute_dtype
-from nextstate.engine.memory import Workload, estimate
+from nextstate.data.settings import DataSettings
 from nextstate.engine.optimizer import slots
 from nextstate.engine.settings import check_layout
 from nextstate.engine.world import Ranks
@@ -25,17 +23,16 @@ from nextstate.errors import UserError
 from nextstate.evaluation.page import read_metrics
 from nextstate.model.config import RELEASED
 from nextstate.model.language_model import LanguageModel
-from nextstate.model.loading import hybrid_config, read_config, skeleton, with_adapters
-from nextstate.model.sampler import CPU_TOKENS, MAX_ROWS
 from nextstate.printing import Cell, Row, Table
 from nextstate.runs.folder import RunFolder
+from nextstate.runs.hours import Speeds, assumed_size
+from nextstate.runs.needs import GIB, Needs
 from nextstate.runs.pipeline import check_files
 from nextstate.runs.preparing import check_pools, recording_environments, tokenizer_source
 from nextstate.runs.recipe import Recipe, load_recipe
 from nextstate.runs.sizing import DataSize, describe_epochs
 from nextstate.settings import STAGES, StageName
 
-GIB = 2**30
 _HUB = "hf://"
 Figures = dict[str, Any]
 
@@ -54,7 +51,8 @@ def preflight(recipe: Recipe, out: Path | None = None) -> Figures:
     `out` is the run folder, if there is one yet. Its data and its metrics are used where they apply.
     """
     run = RunFolder(out) if out else None
-    result, problems, warnings = plan(recipe), list[str](), list[str]()
+    needs = Needs(recipe)
+    result, problems, warnings = _summary(needs), list[str](), list[str]()
 
     def attempt(check: Callable[[], Any]) -> Any:
         try:
@@ -72,11 +70,19 @@ def preflight(recipe: Recipe, out: Path | None = None) -> Figures:
     measured = Path(recipe.plan.measured).expanduser() if recipe.plan.measured else out
     if recipe.plan.measured and not any(Path(recipe.plan.measured).expanduser().glob("*/metrics.jsonl")):
         problems.append(f"plan.measured: {recipe.plan.measured} is not a run folder with metrics")
+    speeds = None
+    if needs.config and result["device"] == "cuda":
+        # The shipped corpus has far shorter episodes than any that a GPU recipe is meant for.
+        own = size if recipe.data.sources != DataSettings().sources or recipe.data.record else None
+        speeds = Speeds(recipe, needs, own or assumed_size(recipe))
+        result["assumed"] = speeds.assumptions(data_known=own is not None)
     for name, figures in result["stages"].items():
         settings = recipe.stage(name)
         steps = size.steps(recipe, name) if size else None if settings.epochs else settings.steps
         step_tokens = size.step_tokens(recipe, name) if size else recipe.cpt.batch_tokens if name == "cpt" else None
         hours, source = _hours(recipe, name, steps, step_tokens, measured) if steps else (None, None)
+        if steps and speeds and not source:
+            hours, source = speeds.stage(name, steps), "arithmetic"
         figures |= {
             "steps": steps,
             "epochs": size.epochs(recipe, name) if size else None,
@@ -85,6 +91,21 @@ def preflight(recipe: Recipe, out: Path | None = None) -> Figures:
             "gpu_hours": hours and hours * figures["ranks"],
             "throughput": source,
         }
+    if rollouts := result["rollouts"]:
+        steps = result["stages"]["gspo"]["steps"]
+        _add_hours(rollouts, speeds.rollouts(steps) if speeds and steps else None)
+    if evaluation := result["evaluation"]:
+        _add_hours(evaluation, speeds.evaluation() if speeds else None)
+        if not evaluation["fits"]:
+            warnings.append(
+                f"evaluation needs {evaluation['memory_gib']:,.1f} GiB on each rank, for the model and its longest "
+                "prompt. Evaluate on servers, with eval.urls"
+            )
+    if (recipe.eval.max_new_tokens or math.inf) < recipe.trained_answer_tokens:
+        warnings.append(
+            f"eval.max_new_tokens={recipe.eval.max_new_tokens} cuts off answers that GSPO rewards, "
+            f"of up to {recipe.trained_answer_tokens:,} tokens"
+        )
     if result["fits"] is False:
         problems.append(
             f"It does not fit in {result['available_gib']:g} GiB. Raise plan.ranks or parallel.context, "
@@ -93,68 +114,48 @@ def preflight(recipe: Recipe, out: Path | None = None) -> Figures:
     return result | {"problems": problems, "warnings": warnings}
 
 
+def _add_hours(figures: Figures, hours: float | None) -> None:
+    figures |= {"hours": hours, "gpu_hours": hours and hours * figures["ranks"]}
+
+
 def plan(recipe: Recipe) -> Figures:
-    """Parameters, disk and memory. Memory is that of the stage that needs most, and None for other architectures."""
-    hardware, model_settings = recipe.plan, recipe.model
-    if model_settings.init:
-        described = read_config(model_settings.init)
-    else:
-        described = model_settings.shape.for_tokens(recipe.data.vocab_size).to_hugging_face()
-    config, model = hybrid_config(described), skeleton(described)
-    dtype = compute_dtype(recipe.parallel.precision, torch.device("cpu"))
-    if hardware.device == "cuda" and recipe.parallel.precision == "auto":
-        dtype = torch.bfloat16
-    parameters = sum(map(math.prod, model.shapes.values()))
-    result: Figures = {
-        "parameters": parameters,
-        "active_parameters": config.active(model.shapes) if config else parameters,
-    }
-    if model_settings.lora_rank:
-        with_adapters(model, model_settings.lora_rank, 1.0, dtype)
-    result["trained_parameters"] = sum(each.numel() for each in model.parameters() if each.requires_grad)
+    """Parameters, disk and memory. `memory_gib` has the parts of the stage that needs most. It may be None."""
+    return _summary(Needs(recipe))
+
+
+def _summary(needs: Needs) -> Figures:
+    recipe, hardware = needs.recipe, needs.recipe.plan
     if not recipe.stages:
         raise UserError("every stage has steps = 0, so there is nothing to plan")
     for name in recipe.stages:
-        check_layout(recipe.parallel, recipe.stage(name), config, _ranks(recipe, name))
-    result |= {"ranks": hardware.ranks, "device": hardware.device, "available_gib": hardware.memory_gib}
-    result["stages"] = {name: {"ranks": _ranks(recipe, name), **_disk(recipe, name, model)} for name in recipe.stages}
-    if config is None:
-        return result | {"stage": None, "memory_gib": None, "total_gib": None, "fits": None}
-    by_stage = {
-        name: estimate(model, config, recipe.parallel, _workload(recipe, name, dtype)) for name in recipe.stages
+        check_layout(recipe.parallel, recipe.stage(name), needs.config, _ranks(recipe, name))
+    parameters = sum(map(math.prod, needs.shapes.values()))
+    by_stage = {name: needs.training(name) for name in recipe.stages} if needs.config else {}
+    totals = {name: sum(parts.values()) / GIB for name, parts in by_stage.items()}
+    result: Figures = {
+        "parameters": parameters,
+        "active_parameters": needs.config.active(needs.shapes) if needs.config else parameters,
+        "trained_parameters": sum(each.numel() for each in needs.model.parameters() if each.requires_grad),
+        "ranks": hardware.ranks,
+        "device": hardware.device,
+        "available_gib": hardware.memory_gib,
+        "stages": {
+            name: {"ranks": _ranks(recipe, name), "memory_gib": totals.get(name), **_disk(recipe, name, needs.model)}
+            for name in recipe.stages
+        },
+        "rollouts": needs.rollouts().figures() if needs.config and "gspo" in recipe.stages else None,
+        "evaluation": needs.evaluation().figures() if needs.config else None,
     }
-    stage = max(by_stage, key=lambda name: sum(by_stage[name].values()))
-    total = sum(by_stage[stage].values()) / GIB
+    if not totals:
+        return result | {"stage": None, "memory_gib": None, "total_gib": None, "fits": None}
+    stage = max(totals, key=totals.__getitem__)
     parts = {part: size / GIB for part, size in by_stage[stage].items()}
-    return result | {"stage": stage, "memory_gib": parts, "total_gib": total, "fits": total <= hardware.memory_gib}
+    fits = totals[stage] <= hardware.memory_gib
+    return result | {"stage": stage, "memory_gib": parts, "total_gib": totals[stage], "fits": fits}
 
 
 def _ranks(recipe: Recipe, name: StageName) -> int:
     return recipe.plan.stage_ranks.get(name, recipe.plan.ranks)
-
-
-def _workload(recipe: Recipe, name: StageName, dtype: torch.dtype) -> Workload:
-    """A tree is never split, so the largest micro-batch may be one tree of more than `micro_batch_tokens`."""
-    ranks, gspo, tree, sampled = _ranks(recipe, name), recipe.gspo, recipe.data.max_tokens, 0
-
-    def cached(prompts: int, answers: int, answer_tokens: int) -> int:
-        prompts = -(-prompts // ranks)
-        return min(prompts * tree, max(tree, CPU_TOKENS)) + min(prompts * answers, MAX_ROWS) * answer_tokens
-
-    if name == "gspo":
-        tree = min(tree, gspo.max_prompt_tokens)
-    if recipe.stage(name).scores:
-        sampled = cached(
-            min(recipe.validation.turns, recipe.validation.batch_turns * ranks), 1, recipe.validation_answer_tokens
-        )
-    if name == "sft":  # each observation is in both the trunk and its branch
-        teacher = recipe.sft.teacher
-        tree += max(tree, teacher.turns * teacher.max_new_tokens if teacher.model else 0)
-    elif name == "gspo":
-        sampled = 0 if gspo.server.urls else max(sampled, cached(gspo.prompts, gspo.group_size, gspo.max_new_tokens))
-        tree += gspo.group_size * gspo.max_new_tokens
-    tokens = max(tree, recipe.parallel.micro_batch_tokens)
-    return Workload(ranks, recipe.plan.device, dtype, recipe.stage(name).optimizer, tokens, sampled)
 
 
 def _disk(recipe: Recipe, name: StageName, model: LanguageModel) -> Figures:
@@ -250,6 +251,23 @@ def _batch(recipe: Recipe, name: StageName) -> int:
     return batches[STAGES.index(name)]
 
 
+def _cells(rows: Figures, columns: dict[str, tuple[str, Callable[[Any], str]]]) -> tuple[list[str], list[Row]]:
+    return [title for title, _ in columns.values()], [
+        Row(name, [Cell("?" if figures[key] is None else text(figures[key])) for key, (_, text) in columns.items()])
+        for name, figures in rows.items()
+    ]
+
+
+def _throughput_note(result: Figures) -> str:
+    sources = sorted({figures["throughput"] for figures in result["stages"].values()} - {None})
+    if not sources:
+        return "For hours, set plan.tokens_per_second, or plan.measured to a short trial's folder."
+    note = f"Throughput: {'; '.join(sources)}."
+    if result["rollouts"]:
+        note += " GSPO's hours include its rollouts."
+    return f"{note} {result['assumed']}" if "assumed" in result else note
+
+
 def _show(result: Figures) -> None:
     counts = ("parameters", "active_parameters", "trained_parameters")
     printing.show(Table("Model", ["count"], [Row(key.replace("_", " "), [Cell(f"{result[key]:,}")]) for key in counts]))
@@ -258,21 +276,21 @@ def _show(result: Figures) -> None:
         "steps": ("steps", "{:,}".format),
         "epochs": ("epochs", describe_epochs),
         "tokens": ("tokens", "{:,}".format),
-        "hours": ("hours", "{:,.2f}".format),
-        "gpu_hours": (f"{unit}-hours", "{:,.2f}".format),
         "disk_gib": ("disk, GiB", "{:,.1f}".format),
     }
-    rows = [
-        Row(name, [Cell("?" if figures[key] is None else text(figures[key])) for key, (_, text) in columns.items()])
-        for name, figures in stages.items()
-    ]
-    sources = sorted({figures["throughput"] for figures in stages.values()} - {None})
-    note = (
-        f"Throughput: {'; '.join(sources)}."
-        if sources
-        else "For hours, set plan.tokens_per_second, or plan.measured to a short trial's folder."
-    )
-    printing.show(Table("Stages, by estimate", [title for title, _ in columns.values()], rows, note))
+    printing.show(Table("Stages, by estimate", *_cells(stages, columns)))
+    columns = {
+        "ranks": (f"{unit}s", "{:,}".format),
+        "memory_gib": ("GiB each", "{:,.1f}".format),
+        "hours": ("hours", "{:,.2f}".format),
+        "gpu_hours": (f"{unit}-hours", "{:,.2f}".format),
+    }
+    sampled = {
+        f"{name}{' on servers' * figures['served']}": figures
+        for name in ("rollouts", "evaluation")
+        if (figures := result[name])
+    }
+    printing.show(Table("Memory and time, by estimate", *_cells(stages | sampled, columns), _throughput_note(result)))
     if result["memory_gib"] is None:
         printing.say("Memory is estimated only for Qwen3.5, Qwen3, Qwen2 and Llama models.")
     else:

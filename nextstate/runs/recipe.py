@@ -40,7 +40,7 @@ _VALIDATION_KEYS = ("validate_every", "validate_scores", "best_by", "keep_best",
 _UNUSED = {"epochs": None, "max_steps": None, "validation": None, "learn_rule_reasoning": True}
 """Keys that release 0.1.0 lacked. At these values they are left out of fingerprints, which so stay as they were."""
 _FIRST_LINE, _LAST_LINE = "# The resolved recipe of a run. Its last line marks the end.", "# end"
-_LISTS = ("data.sources", "data.benchmarks", "gspo.domains", "gspo.server.urls")
+_LISTS = ("data.sources", "data.benchmarks", "gspo.domains", "gspo.server.urls", "eval.urls")
 
 
 class Recipe(Settings):

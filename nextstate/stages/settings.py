@@ -184,8 +184,10 @@ class PlanSettings(Settings):
 
     ranks: PositiveInt = 1
     """GPUs, or CPU processes."""
-    stage_ranks: dict[StageName, PositiveInt] = Field(default_factory=dict)
-    """The ranks of stages that run on another number."""
+    stage_ranks: dict[Literal[StageName, "eval"], PositiveInt] = Field(default_factory=dict)
+    """The ranks of stages, or of the evaluation, that run on another number."""
+    server_ranks: PositiveInt = 1
+    """The GPUs of each rollout or evaluation server."""
     device: Literal["cuda", "cpu"] = "cuda"
     """What a rank computes on."""
     memory_gib: PositiveFloat = 79
@@ -194,3 +196,9 @@ class PlanSettings(Settings):
     """One rank's throughput, for all stages or by stage, from which hours are estimated."""
     measured: str = ""
     """A run folder, such as a short trial's, whose metrics give the throughput where none is stated."""
+    tflops: PositiveFloat = 185
+    """With neither: the TFLOP/s that a GPU achieves. Megatron-Bridge publishes this figure for the 35B on 16 H100s."""
+    bandwidth: PositiveFloat = 2300
+    """The GB/s at which decoding reads a GPU's memory: about 70% of an H100's peak."""
+    answer_tokens: PositiveInt | None = None
+    """A mean answer, reasoning included. Default: the mean turn, plus an eighth of `gspo.max_new_tokens` to reason."""

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
+from benchmarks import gpu_check
 from nextstate.engine import sharding
 from nextstate.engine.stage import NextToken, accumulate
 from nextstate.engine.torch_engine import TorchEngine
@@ -61,6 +62,12 @@ def test_the_memory_estimate_is_within_a_fifth_of_a_real_run(corpus, tmp_path, r
     (measured,) = on_ranks(1, measured_peak, recipe, tmp_path)
     print(f"estimated {plan(recipe)['total_gib']:.2f} GiB, measured {measured:.2f} GiB")
     assert plan(recipe)["total_gib"] == pytest.approx(measured, rel=0.2)
+
+
+def test_the_gpu_check_runs_on_a_cpu_and_its_peaks_are_near_the_plans(tmp_path):
+    shares = gpu_check.check(tmp_path, tiny=True)
+    assert list(shares) == ["train", "sample", "evaluate"]
+    assert all(gpu_check.BOUNDS[0] <= share <= gpu_check.BOUNDS[1] for share in shares.values()), shares
 
 
 class _Unset(Weights):

@@ -64,3 +64,22 @@ def test_the_manuals_cluster_example_warns_on_small_logs(shared_data):
     result = preflight(load_recipe(["35b-a3b"], [f"data.sources={logs}", "cpt={steps=100, batch_tokens=524288}"]))
     assert result["stages"]["cpt"]["epochs"] > 50
     assert any(line.startswith("cpt makes") for line in result["warnings"])
+
+
+def test_a_gpu_recipe_has_memory_and_hours_for_every_part_and_they_follow_its_hardware():
+    def planned(*settings):
+        result = preflight(load_recipe(["35b-a3b"], ["data.sources=hf://datasets/not/downloaded", *settings]))
+        return result["stages"] | {name: result[name] for name in ("rollouts", "evaluation")}, result
+
+    parts, result = planned()
+    assert all(0 < each["memory_gib"] <= 79 and each["hours"] > 0 for each in parts.values())
+    assert parts["evaluation"]["answer_tokens"] == parts["rollouts"]["answer_tokens"] == 16_384
+    assert "trajectories of 32,768 tokens" in result["assumed"]
+    # A token takes 6 x 2.44 billion in the layers, half of 6 x 0.51 in the head, and 8.1 to attend to 16K others.
+    assert parts["cpt"]["gpu_hours"] == pytest.approx(5000 * 4_194_304 * 24.7e9 / 185e12 / 3600, rel=0.1)
+
+    other, result = planned("plan.tflops=370", "plan.stage_ranks.eval=1", "eval.max_new_tokens=8000")
+    assert other["sft"]["hours"] == pytest.approx(parts["sft"]["hours"] / 2)
+    assert other["evaluation"]["hours"] > 20 * parts["evaluation"]["hours"]
+    assert any("cuts off answers that GSPO rewards" in line for line in result["warnings"])
+    assert any("eval.urls" in line for line in planned("plan.memory_gib=70")[1]["warnings"])
