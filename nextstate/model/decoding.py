@@ -23,6 +23,7 @@ from nextstate.model.hybrid import HybridModel
 from nextstate.model.state import State
 
 _GROWTH = 32  # the fewest tokens of room that rows are given when they run out
+_WINDOW = 256  # on an accelerator, attention reads the rows' own keys in whole windows, so that shapes seldom change
 
 
 class _Tried(NamedTuple):
@@ -53,7 +54,7 @@ class DecodingBatch:
         self.model = model
         self.room, self._tail_dtype = Room(), model.compute_dtype
         self.origins: list[State] = []
-        """Each row's prompt, without the tensors that the cache holds. Rows that were forked from one state have the same object."""
+        """Each row's prompt, without the tensors that the cache holds. Rows that share one have the same object."""
         self.logits = torch.empty(0)
         """[B, V] For each row's next token."""
         self._added: list[int] = []
@@ -180,16 +181,25 @@ class DecodingBatch:
         return self._forward(tokens)
 
     def _forward(self, tokens: Tensor) -> Tensor:
-        """[B, n] -> [B n, V]. Only if n is 1 do the recurrent states advance."""
+        """[B, n] -> [B n, V]. Only if n is 1 do the recurrent states and the rows' places advance.
+
+        Such a step reads nothing from the host and changes the cache in place. Until a row joins or leaves, or the
+        longest enters another window, every step runs the same kernels, so a CUDA graph could replay it.
+        """
+        if not tokens.is_cpu:
+            self._longest = min(self.room.added, self._longest + -self._longest % _WINDOW)
         length, self._segments = tokens.shape[1], _side_by_side(*tokens.shape)
-        self._place = torch.tensor([range(added, added + length) for added in self._added], device=tokens.device)
+        self._place = self._next + torch.arange(length, device=tokens.device)
         self._unwritten = torch.arange(self._longest, device=tokens.device) > self._place[:, None, None, :, None]
         self.positions = (self._start + self._place).flatten()
+        if length == 1:
+            self._next += 1
         return self.model(tokens.flatten(), self)
 
     def _recur_after(self, counts: Sequence[int], length: int) -> None:
         """Advance the recurrent states by this much of a trial."""
         kept = torch.tensor(counts, device=self.model.device)
+        self._next += kept[:, None]
         real = (torch.arange(length, device=kept.device) < kept[:, None]).view(-1, 1)
         for layer, (window, (q, k, v, g, beta), finals) in self._tried.items():
             tails, states = self._recurrent[layer]
@@ -220,6 +230,7 @@ class DecodingBatch:
         self._prompt = torch.tensor([self._numbers[origin] for origin in self.origins], device=device)
         self._seat = torch.tensor(seats, device=device)
         self._start = torch.tensor([[origin.length] for origin in self.origins], device=device)
+        self._next = torch.tensor(self._added, device=device)[:, None]
         self._row = torch.arange(len(self), device=device)[:, None]
 
     def recur(self, layer: int, heads: DeltaHeads, qkv: Tensor, taps: Tensor, g: Tensor, beta: Tensor) -> Tensor:

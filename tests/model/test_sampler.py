@@ -3,13 +3,17 @@ from collections import Counter
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from nextstate.model import drafting
 from nextstate.model.cache_size import CacheCosts, Room
 from nextstate.model.decoding import DecodingBatch
 from nextstate.model.fused import decoding_batch
+from nextstate.model.loading import materialize, skeleton
 from nextstate.model.sampler import Completion, Request, Sampler, draw
 from nextstate.model.state import extend
+from nextstate.model.weights import Initial
 from tests import tiny
 
 
@@ -168,8 +172,8 @@ def cache_of(batch):
 
 
 def test_the_cache_follows_free_memory_is_allocated_once_and_changes_no_sample(model, monkeypatch):
-    prompts = tiny.random_tokens(*[40] * 12)
-    requests = [Request(prompts[seed // 2], 30, 1.0, seed=seed) for seed in range(24)]
+    prompts = tiny.random_tokens(*[40] * 24)
+    requests = [Request(prompts[seed], 30, 1.0, seed=seed) for seed in range(24)]
     stop, costs = range(0, 320, 16), CacheCosts.of(model.config, torch.float32)
     expected = sample(model, requests, stop)
     monkeypatch.setattr("nextstate.model.sampler.decoding_batch", DecodingBatch)
@@ -208,3 +212,56 @@ def test_long_states_share_their_history(model, monkeypatch, fused):
     batch.join([states[-1], *extend(model, [None], [whole])])
     batch.step(torch.tensor([7, 7]))
     torch.testing.assert_close(batch.logits[0], batch.logits[1], atol=1e-4, rtol=0)
+
+
+class Recording(TorchDispatchMode):
+    """Each operator, with its tensors' shapes and its other arguments. It refuses any tensor on the host."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        given = tree_leaves((args, kwargs))
+        assert all(each.is_meta for each in given if isinstance(each, torch.Tensor)), operator
+        self.calls.append((operator, [getattr(each, "shape", each) for each in given]))
+        return operator(*args, **kwargs or {})
+
+
+def ready_batch(model):
+    first, second = tiny.random_tokens(30, 9)
+    batch = DecodingBatch(model)
+    batch.reserve(Room(4, 300, 2, 40))
+    batch.join(extend(model, [None] * 3, [first, first, second]))
+    return batch
+
+
+def test_decoding_steps_run_the_same_operators_and_never_meet_the_host():
+    """A meta tensor has no values, so a step that read one would raise."""
+    batch = ready_batch(skeleton(tiny.CONFIG.to_hugging_face()))
+    cache, steps, tokens = cache_of(batch), [], torch.zeros(3, dtype=torch.long, device="meta")
+    for _ in range(3):
+        with Recording() as recording:
+            batch.step(tokens)
+        steps.append(recording.calls)
+    assert len(steps[1]) > 200
+    assert steps[1] == steps[2]
+    assert all(before is after for before, after in zip(cache, cache_of(batch), strict=True))
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_a_cuda_graph_replays_a_decoding_step():
+    if torch.cuda.get_device_capability()[0] not in (9, 10):
+        pytest.skip("grouped_mm reads the experts' loads on the host on this GPU")
+    model = materialize(Initial(tiny.CONFIG, 0), torch.device("cuda"), torch.bfloat16)
+    eager, replayed, graph = ready_batch(model), ready_batch(model), torch.cuda.CUDAGraph()
+    tokens = torch.tensor([1, 2, 3], device="cuda")
+    for batch in (eager, replayed):
+        batch.step(tokens)  # compiles the kernels
+    with torch.cuda.graph(graph):
+        logits = replayed._forward(tokens[:, None])
+    for _ in range(5):
+        eager.step(tokens.add_(7))
+        graph.replay()
+        torch.testing.assert_close(logits, eager.logits, atol=0.05, rtol=0)

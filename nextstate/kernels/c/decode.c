@@ -28,6 +28,7 @@ typedef struct { char *keys, *values; long stop; } Run;
 /* What a layer remembers. Attention has `own` [2, seats, Hk, room, d], the keys and values that the rows added, and each
  * prompt's runs. Gated DeltaNet has the convolution's tails, the states, and what it last projected. */
 typedef struct { char *own; long seats, room; const Run **prompts; float *tails, *states, *projected; } Memory;
+typedef struct { long prompt, start, added; } Place;
 
 typedef struct { const Model *m; float *x, *normed, *room; long rows, length, tokens; } Pass;
 
