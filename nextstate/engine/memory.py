@@ -111,9 +111,11 @@ def estimate(model: LanguageModel, config: ModelConfig, parallel: ParallelSettin
     }
     rounded = {part: math.ceil(size) for part, size in parts.items()}
     if work.sampled:  # rollouts run while no gradient or activation exists, so only the excess counts
-        held = while_sampling(rounded) + sampling_weights(model, parallel, work)
-        _, sampler = sampler_peak(CacheCosts.of(config, work.dtype), work.sampled, work.available - held, work.device)
-        rounded["rollouts"] = max(0, math.ceil(held + sampler) - sum(rounded.values()))
+        resident = while_sampling(rounded) + sampling_weights(model, parallel, work)
+        _, sampler = sampler_peak(
+            CacheCosts.of(config, work.dtype), work.sampled, work.available - resident, work.device
+        )
+        rounded["rollouts"] = max(0, math.ceil(resident + sampler) - sum(rounded.values()))
     return rounded
 
 

@@ -311,7 +311,7 @@ class Sampler(Batcher):
             return 0
         self._measure()
         room = room.widened(Room(added=max((_added(row.request) for row in self._rows), default=0)))
-        fitting, previous = 0, None
+        fitting, held, previous = 0, 0, None
         for row in islice(self._waiting, self.max_rows - len(self._rows)):
             request, grown = row.request, room._replace(rows=room.rows + 1)
             if not (previous and _same_prompt(previous, request)):
@@ -319,8 +319,13 @@ class Sampler(Batcher):
             length = len(request.prompt) + (request.state.length if request.state else 0)
             grown = grown.widened(Room(added=_added(request), longest=length))
             if room.rows and not self._fits(grown):
+                # Memory is full. Laying the cache out anew must then gain a third more rows.
+                if 4 * (len(self._rows) + held) >= 3 * room.rows:
+                    self._blocked = not held
+                    return held
                 break
             room, fitting, previous = grown, fitting + 1, request
+            held += self._batch.room.holds(room if self.reserves_answers else room._replace(added=0))
         self._blocked = not fitting
         if fitting:
             self._reserve(room)

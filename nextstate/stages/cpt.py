@@ -1,5 +1,6 @@
 """CPT: packed trajectories and documents, with the loss on the turns that `data.loss_mask` kept."""
 
+from nextstate.data.blend import Corpus
 from nextstate.data.prepared import Prepared
 from nextstate.engine.engine import Engine, Tree
 from nextstate.engine.reading import NextTokenStage
@@ -13,7 +14,7 @@ class Cpt(NextTokenStage):
         self.documents, self.settings = data.documents(seed), settings
 
     def read(self, step: int, position: int, engine: Engine) -> tuple[list[Tree], int]:
-        documents, size = [], 0
+        documents, size = list[tuple[Corpus, int, int]](), 0
         while size < self.settings.batch_tokens:
             corpus, index = self.documents.locate(position + len(documents))
             documents.append((corpus, index, length := corpus.length(index)))

@@ -91,6 +91,6 @@ def test_four_ranks_share_the_evaluation_and_write_the_report_of_one(results):
     assert sum(count for _, count in ranks) == asked
     assert all(count for _, count in ranks)
     ours, expected = (json.loads((folder / "sound/report.json").read_text()) for folder in (four, one))
-    for key in ("score", "exact", "rows"):
+    for key in ("overall", "exact", "rows"):
         assert ours["stages"]["sft"][key] == expected["stages"]["sft"][key]
     assert ours["verdict"] == expected["verdict"]

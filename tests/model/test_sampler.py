@@ -195,7 +195,6 @@ def test_the_cache_follows_free_memory_is_allocated_once_and_changes_no_sample(m
             batches.append(len(limited._batch))
         assert [done[index] for index in range(24)] == expected
         assert rows <= max(batches) < 24
-        print(len(stores), limited._batch.room)
         assert len(stores) == 1
 
 
