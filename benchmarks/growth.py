@@ -7,7 +7,9 @@ imports and after a run that warms up. `read` is the tokens that the model read 
 """
 
 import argparse
+import json
 import random
+import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
@@ -51,9 +53,11 @@ def counting_prompts() -> Iterator[list[int]]:
         yield passes
 
 
-def time_eval(run: str, episode: Trajectory, folder: Path) -> tuple[float, str]:
+def time_eval(run: str, episode: Trajectory, context: int, folder: Path) -> tuple[float, str]:
     write_trajectories(folder / "episode.jsonl", [episode])
-    model = str(locate(run))
+    model = shutil.copytree(locate(run), str(folder / "model"))
+    config = folder / "model" / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"max_position_embeddings": context}))
     options = EvalOptions(model, [str(folder / "episode.jsonl")], folder / "out", max_new_tokens=48, logs=[])
     # The baseline's index of training turns takes the same time for any episode, and would hide the growth.
     with counting_prompts() as passes, patch("nextstate.evaluation.evaluate._training_turns", return_value=None):
@@ -79,8 +83,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run", help="A run folder that was trained on terminal episodes.")
     parser.add_argument("--turns", type=int, default=40, help="Of the shorter episode for `eval`.")
+    parser.add_argument("--only", choices=["eval", "prepare"], default="")
     options = parser.parse_args()
-    run, held_out = options.run, gather_trajectories([options.run], 0, 1000, Path())
+    run, turns, held_out = options.run, options.turns, gather_trajectories([options.run], 0, 1000, Path())
 
     def joined(turns: int) -> Trajectory:
         taken = list(islice(chain.from_iterable(each.turns for each in held_out), turns))
@@ -88,12 +93,15 @@ def main() -> None:
         return held_out[0].model_copy(update={"turns": taken})
 
     cases: dict[str, Callable[[int, Path], tuple[float, str]]] = {
-        f"eval, one episode of {options.turns} turns": lambda n, at: time_eval(run, joined(options.turns * n), at),
+        f"eval, {turns} turns, context 2,048": lambda n, at: time_eval(run, joined(turns * n), 2048, at),
+        f"eval, {turns} turns, context 262,144": lambda n, at: time_eval(run, joined(turns * n), 1 << 18, at),
         "prepare, 3,000 episodes": lambda n, at: time_prepare(run, 3000 * n, 2, 5, at),
         "prepare, episodes of 600 turns": lambda n, at: time_prepare(run, 10, 600 * n, 5, at),
         "prepare, observations of 2,000 words": lambda n, at: time_prepare(run, 10, 2, 2000 * n, at),
     }
     for name, case in cases.items():
+        if not name.startswith(options.only):
+            continue
         results = []
         for times in (1, 1, 10):
             with TemporaryDirectory() as folder:

@@ -34,6 +34,7 @@ from nextstate.serving.listener import MOST_TURNS, Limits
 
 MAX_NEW_TOKENS = 96
 LEVEL = 0.05  # the most that memory may grow from the second quarter of the run to the last
+LARGE_CONTEXT = 262_144  # with --large, as the released model has
 PROMPT_SECONDS = 1.0
 PATIENCE = 4  # the seconds after which the client of a large request hangs up
 
@@ -194,8 +195,8 @@ def compare(answers: list[Trajectory], fresh: PromptedModel) -> Counter[str]:
 
 
 @contextmanager
-def served(model: str) -> Iterator[tuple[str, psutil.Process]]:
-    options = ["--port", "0", "--cache-mb", "32", "--max-new-tokens", str(MAX_NEW_TOKENS)]
+def served(model: str, context: int) -> Iterator[tuple[str, psutil.Process]]:
+    options = ["--port", "0", "--cache-mb", "32", "--max-new-tokens", str(MAX_NEW_TOKENS), "--context", str(context)]
     command = [sys.executable, "-m", "nextstate", "serve", model, *options]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
@@ -226,8 +227,8 @@ def main() -> None:
     parser.add_argument("--large", action="store_true")
     options = parser.parse_args()
 
-    fresh = PromptedModel(open_generator(options.model))
-    with served(options.model) as (url, server):
+    fresh = PromptedModel(open_generator(options.model, context=LARGE_CONTEXT if options.large else None))
+    with served(options.model, fresh.generator.context) as (url, server):
         print(f"{options.episodes} clients for {options.seconds:g} seconds", file=sys.stderr)
         record, memory = asyncio.run(watched(url, server, fresh, options.episodes, options.seconds, options.large))
     print(f"Asking again for {len(record.answers):,} answers, with fresh prompts", file=sys.stderr)
