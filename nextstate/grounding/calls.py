@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import islice
 from typing import Any
 
 from nextstate.data.actions import canonical, kind_of, parse_json, typed_text
@@ -14,6 +15,7 @@ Place = tuple[str | int, ...]
 
 _LONGEST_TEXT = 2000
 _MOST_NAMES = 40
+_MOST_VALUES = 2000  # bounds the time that one call can take from a server's other clients
 _NAME = re.compile(r"(?<![\w./-])[\w./][\w./-]{2,}")
 _NOT_A_FLAG = re.compile(r"(?<![\w-])[\w./*][\w./*-]*")
 
@@ -51,7 +53,7 @@ def read_call(action: str) -> ParsedCall:
 
 
 def _tool_call(tool: str, arguments: dict[str, Any]) -> ParsedCall:
-    found = sorted(leaves(arguments), key=lambda leaf: str(leaf[0]))
+    found = sorted(islice(leaves(arguments), _MOST_VALUES), key=lambda leaf: str(leaf[0]))
     values = {place: as_text(value) for place, value in found}
     shapes = [(place, type(_plain_numbers(value)).__name__, values[place].count("/")) for place, value in found]
     shape, names = str(shapes), [text for text in values.values() if text][:_MOST_NAMES]

@@ -37,6 +37,7 @@ from nextstate.model.state import extend, logprobs_after
 DEFAULT_MAX_NEW_TOKENS, DEFAULT_CONTEXT = 4096, 262_144
 _TOKENS_AHEAD = 8_000_000  # bounds the prompts that `generate` holds
 _LONG_PROMPT, _LONG_PIECE = 8192, 2048  # new tokens; and how many of them are read between checks for cancellation
+_CHARACTERS_A_TOKEN, _COUNTED_PIECE = 4, 1 << 15  # in ordinary text; and how many characters are counted at a time
 _WORTH_CACHING = 1024  # in a batch job, a shorter prompt is cheaper to read again than to keep
 
 
@@ -77,6 +78,7 @@ class LocalGenerator(Generator):
         return self._short.active + self._long.active
 
     def submit(self, request: GenerationRequest, on_delta: OnDelta | None = None) -> Future[Generation]:
+        self._check_size(request.messages)
         job = _Job(self, request, on_delta)
         self._check_fit(job)
         unread = len(job.request.prompt)
@@ -144,6 +146,17 @@ class LocalGenerator(Generator):
 
     def _sampler(self, max_prefill: int = MAX_PREFILL) -> Batcher:
         return sampler_for(self.model, self.renderer.stop_tokens, self.cache, max_prefill)
+
+    def _check_size(self, messages: Sequence[Message]) -> None:
+        """Refuse a text far past the context without tokenising it all, which takes seconds and 100 times its size."""
+        if sum(len(message["content"]) for message in messages) <= _CHARACTERS_A_TOKEN * self.context:
+            return
+        text, least = "".join(message["content"] for message in messages), 0
+        for start in range(0, len(text), _COUNTED_PIECE):
+            # The token that a cut falls in may become several.
+            least += self.count_tokens(text[start : start + _COUNTED_PIECE]) - self.renderer.longest_token
+            if least > self.context:
+                raise ContextFull(f"{len(text):,} characters exceed the model's context of {self.context:,} tokens")
 
     def _check_fit(self, job: "_Job") -> None:
         length, limit = len(job.request.prompt), job.request.max_new_tokens

@@ -366,6 +366,15 @@ def test_a_run_trained_on_another_spelling_of_actions_keeps_getting_it(trajector
     assert asked("old") == compact[0].turns[0].action
 
 
+def test_a_text_far_past_the_context_is_refused_without_being_tokenised_whole(backend, local, monkeypatch):
+    renderer, read = backend.generator.renderer, []
+    encode_all = renderer.encode_all
+    monkeypatch.setattr(renderer, "encode_all", lambda texts: read.extend(map(len, texts)) or encode_all(texts))
+    with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+        ask(local, [{"role": "user", "content": "red 2 " * 600_000}])
+    assert 0 < sum(read) < 200_000
+
+
 def test_a_long_prompt_holds_up_no_other_step(backend, local, monkeypatch):
     monkeypatch.setattr("nextstate.inference.local._LONG_PROMPT", 500)
     reading, release = threading.Event(), threading.Event()

@@ -78,6 +78,11 @@ def test_a_bad_body_is_named(http, route, body, said):
     assert said in response.json()["error"]["message"]
 
 
+def test_a_history_of_very_many_turns_is_refused(http):
+    response = http.post("/v1/episodes", json={"turns": [{"action": "", "observation": ""}] * 10_001})
+    assert (refusal(response), "at most 10000" in response.text) == ((400, "invalid_request"), True)
+
+
 def test_a_large_body_is_refused_whether_or_not_it_declares_its_size(http):
     for content in (b" " * 10_001, iter([b" " * 6000] * 2)):
         assert refusal(http.post("/v1/episodes", content=content)) == (413, "request_too_large")

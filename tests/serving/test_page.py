@@ -12,7 +12,7 @@ from nextstate.data.trajectory import read_trajectories
 from nextstate.endpoint.reply import ContextFull
 from nextstate.inference.world_model import Answer
 from nextstate.serving.episodes import EpisodeOptions
-from tests.chat_server import ChatServer, Raw, tagged
+from tests.chat_server import ChatServer, Raw, completion, tagged
 from tests.scripted import Scripted
 from tests.serving.servers import Stalling, history, serving, until
 
@@ -213,7 +213,7 @@ def test_the_page_suggests_actions_and_shows_how_far_to_trust_an_answer(user):
 
 
 def test_a_model_at_a_url_that_refuses_fails_or_hangs_loses_nothing(user):
-    replies, release = [tagged("fine")], threading.Event()
+    replies, release = [completion(tagged("fine"), reasoning_content="Why not")], threading.Event()
 
     def reply(request):
         return release.wait(60) and tagged("late") if replies[-1] == "hang" else replies[-1]
@@ -226,6 +226,7 @@ def test_a_model_at_a_url_that_refuses_fails_or_hangs_loses_nothing(user):
         user.page.goto(http.url)
         user.act("a", "fine")
         expect(user.page.locator(".provenance")).to_contain_text("confidence unknown")
+        expect(user.page.locator(".reasoning")).to_have_text("Why not")
         for status, words in {401: "valid key", 500: "does not answer", 400: "no usable answer"}.items():
             replies.append(Raw(status))
             user.act("b", "fine")
