@@ -66,6 +66,8 @@ class PeakMemory(threading.Thread):
     """The resident memory of this process and its workers together."""
 
     peak = 0
+    seconds = 0.0
+    """The CPU time that watching has taken."""
 
     def run(self) -> None:
         while True:
@@ -74,6 +76,7 @@ class PeakMemory(threading.Thread):
                 self.peak = max(self.peak, sum(process.memory_info().rss for process in processes))
             except psutil.NoSuchProcess:
                 continue
+            self.seconds = time.thread_time()
             time.sleep(0.5)
 
 
@@ -98,7 +101,7 @@ def main() -> None:
         start = cpu_seconds()
         settings = DataSettings(sources=sources, template="compact", max_tokens=2**30)
         prepared = prepare(settings, tokenizer, folder / "out", seed=0)
-        seconds, account = cpu_seconds() - start, prepared.manifest.account
+        seconds, account = cpu_seconds() - start - memory.seconds, prepared.manifest.account
         peak = max(memory.peak, psutil.Process().memory_info().rss)
         pools = [prepared.pool(pool) for pool in POOLS if prepared.size(pool)]
         tokens, count = account.tokens.total(), account.imported.total_episodes

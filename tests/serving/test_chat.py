@@ -370,7 +370,7 @@ def test_a_text_far_past_the_context_is_refused_without_being_tokenised_whole(ba
     renderer, read = backend.generator.renderer, []
     encode_all = renderer.encode_all
     monkeypatch.setattr(renderer, "encode_all", lambda texts: read.extend(map(len, texts)) or encode_all(texts))
-    with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+    with pytest.raises(openai.BadRequestError, match="exceed the model's context"):
         ask(local, [{"role": "user", "content": "red 2 " * 600_000}])
     assert 0 < sum(read) < 200_000
 
