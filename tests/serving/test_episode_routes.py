@@ -78,8 +78,9 @@ def test_a_bad_body_is_named(http, route, body, said):
     assert said in response.json()["error"]["message"]
 
 
-def test_a_history_of_very_many_turns_is_refused(http):
-    response = http.post("/v1/episodes", json={"turns": [{"action": "", "observation": ""}] * 10_001})
+def test_a_history_of_very_many_turns_is_refused():
+    with serving(Stalling()) as http:
+        response = http.post("/v1/episodes", json={"turns": [{"action": "", "observation": ""}] * 10_001})
     assert (refusal(response), "at most 10000" in response.text) == ((400, "invalid_request"), True)
 
 
