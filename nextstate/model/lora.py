@@ -7,8 +7,9 @@ are never changed in training, so no resume can apply an adapter twice.
 import json
 import re
 import zlib
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from nextstate.errors import UserError
+from nextstate.kernels.experts import LowRank
 from nextstate.model.layers import Linear
 from nextstate.model.moe import Experts
 from nextstate.model.tensor_files import TensorFiles
@@ -39,7 +41,7 @@ def add_lora(model: nn.Module, rank: int, scale: float, experts: bool = True) ->
         if experts and isinstance(module, Experts):
             _add_pair(module, "gate_up_proj", rank)
             _add_pair(module, "down_proj", rank)
-            module.effective = partial(_effective, module, scale)
+            module.effective = _ExpertAdapters(module, scale)
         elif isinstance(module, Linear | nn.Linear) and path.rpartition(".")[2] not in _LEFT_ALONE:
             _add_pair(module, "weight", rank)
             module.register_forward_hook(partial(_add_output, scale))
@@ -62,15 +64,49 @@ def _add_output(scale: float, module: nn.Module, inputs: tuple[Tensor], output: 
     return torch.add(output, F.linear(F.linear(inputs[0], down), up), alpha=scale)
 
 
-def _effective(module: Experts, scale: float, name: str, dtype: torch.dtype) -> Tensor:
-    """Merge one layer's expert adapters for this pass, so that the usual expert kernels can run."""
-    down, up = _pair(module, name, dtype)
-    return torch.baddbmm(getattr(module, name).to(dtype), up, down, alpha=scale)
+class _ExpertAdapters:
+    """Gives one layer's adapted experts. Training merges them for each pass, so that the usual kernels can run."""
+
+    def __init__(self, module: Experts, scale: float):
+        self._module, self._scale = module, scale
+        self.merged_once: Callable[[str, torch.dtype], Tensor] | None = None
+
+    def __call__(self, name: str, dtype: torch.dtype) -> Any:
+        if not self.merged_once:
+            return self.merged(name, dtype)
+        return self.merged_once(name, dtype) if dtype == torch.float32 else self._apart(name, dtype)
+
+    def merged(self, name: str, dtype: torch.dtype) -> Tensor:
+        return self._apart(name, dtype).merged()
+
+    def _apart(self, name: str, dtype: torch.dtype) -> LowRank:
+        return LowRank(getattr(self._module, name).to(dtype), *_pair(self._module, name, dtype), self._scale)
+
+
+def prepare_for_sampling(model: nn.Module, on: bool = True) -> None:
+    """Stop merging the experts' adapters for every token. Call it again whenever they change.
+
+    In fp32 they are merged once. In bf16 they stay apart: a second copy of the experts would not fit on a GPU, and
+    the sum would round a small update away.
+    """
+    for module in model.modules():
+        if isinstance(module, Experts) and isinstance(adapters := module.effective, _ExpertAdapters):
+            adapters.merged_once = cache(adapters.merged) if on else None
+
+
+@contextmanager
+def sampling(model: nn.Module) -> Iterator[None]:
+    prepare_for_sampling(model)
+    try:
+        yield
+    finally:
+        prepare_for_sampling(model, on=False)
 
 
 CONFIG, TENSORS = "adapter_config.json", "adapter_model.safetensors"
 Reader = Callable[[str, tuple[int, ...]], Tensor]
 _EXPERTS = ("gate_up_proj", "down_proj")
+_NESTED = "model.language_model."
 _UNSUPPORTED_PEFT_OPTIONS = ("use_dora", "use_rslora", "rank_pattern", "alpha_pattern", "modules_to_save", "lora_bias")
 
 
@@ -157,9 +193,19 @@ def new_adapter(base: Weights, base_name: str, shapes: Shapes, rank: int, alpha:
     return Adapted(base, peft, draw, base.descriptions())
 
 
+def write_for_servers(folder: Path, adapted: Adapted, values: dict[str, Tensor]) -> None:
+    """Write an adapter under the names that its base is stored with. vLLM ignores tensors that match no module."""
+    folder.mkdir()
+    (folder / CONFIG).write_text(json.dumps(adapted.peft, indent=2))
+    nested = any(key.startswith(_NESTED) for key in adapted.base.layout.dtypes)
+    save_file({_peft_key(name, nested): _to_peft(name, value) for name, value in values.items()}, folder / TENSORS)
+
+
 def peft_reader(tensors: TensorFiles) -> Reader:
+    nested = any(_NESTED in key for key in tensors.shapes)
+
     def read(name: str, shape: tuple[int, ...]) -> Tensor:
-        if (key := _peft_key(name)) not in tensors.shapes:
+        if (key := _peft_key(name, nested)) not in tensors.shapes:
             raise UserError(f"the adapter has no tensor {key}; merge it with PEFT first")
         value = tensors.read(key)
         if len(shape) == 2:
@@ -169,9 +215,9 @@ def peft_reader(tensors: TensorFiles) -> Reader:
     return read
 
 
-def _peft_key(name: str) -> str:
+def _peft_key(name: str, nested: bool = False) -> str:
     """PEFT wraps the experts once for each fused weight, so the first one's adapter lies a level deeper."""
-    module, _, leaf = name.rpartition(".")
+    module, _, leaf = (re.sub(r"^model\.", _NESTED, name) if nested else name).rpartition(".")
     inner = ".base_layer" if leaf.startswith(_EXPERTS[0]) else ""
     return f"base_model.model.{module}{inner}.lora_{name[-1]}.weight"
 

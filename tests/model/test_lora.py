@@ -5,7 +5,12 @@ from safetensors.torch import load_file
 
 import nextstate
 from nextstate.errors import UserError
+from nextstate.kernels.experts import LowRank, routed_experts, routed_experts_reference
+from nextstate.model import lora
 from nextstate.model.loading import materialize, open_weights
+from nextstate.model.sampler import Request, sampler_for
+from nextstate.model.tensor_files import TensorFiles
+from nextstate.model.weights import Layout
 from nextstate.runs.convert import convert
 from nextstate.settings import STAGES
 from tests import tiny
@@ -65,3 +70,44 @@ def test_an_adapter_made_by_peft_is_applied_whole_or_refused(base_run, tmp_path)
     file.write_text(file.read_text().replace("(q|out)", "q"))
     with pytest.raises(UserError, match=r"out_proj.* fits no weight"):
         nextstate.load_model(tmp_path)
+
+
+@pytest.mark.parametrize("tokens", [0, 3, 200])  # the last is cheaper to merge for
+def test_unmerged_experts_equal_merged_ones(tokens):
+    torch.manual_seed(0)
+    gate_up, down = (
+        LowRank(torch.randn(32, rows, columns) / 4, torch.randn(32, 2, columns), torch.randn(32, rows, 2) / 8, 0.5)
+        for rows, columns in ((16, 24), (24, 8))
+    )
+    inputs = torch.randn(tokens, 24), torch.rand(tokens, 32).topk(4).indices, torch.rand(tokens, 4)
+    assert gate_up.suits(4 * tokens) == down.suits(4 * tokens) == (tokens == 3)
+    expected = routed_experts_reference(*inputs, gate_up.merged(), down.merged())
+    torch.testing.assert_close(routed_experts(*inputs, gate_up, down), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 0), (torch.bfloat16, 0.1)])
+def test_sampling_does_not_merge_for_every_token(run, monkeypatch, dtype, tolerance):
+    model, merges, real = materialize(open_weights(run / "gspo/model"), torch.device("cpu"), dtype), [], LowRank.merged
+    monkeypatch.setattr(LowRank, "merged", lambda each: (merges.append(each), real(each))[1])
+
+    def sample():
+        merges.clear()
+        (completion,) = sampler_for(model, ()).generate([Request([5, 6], 6, scored=True)])
+        return completion.logprobs
+
+    expected = sample()
+    with lora.sampling(model):
+        assert sample() == pytest.approx(expected, abs=tolerance)
+    assert len(merges) == (4 if dtype == torch.float32 else 0)  # two matrices in each of two layers
+    assert (sample(), len(merges) > 20) == (expected, True)
+
+
+def test_an_adapter_for_servers_has_the_names_that_its_base_is_stored_with(run, tmp_path):
+    adapted = open_weights(run / "gspo/model")
+    shapes = {name: shape for name, shape in materialize(adapted, torch.device("cpu")).shapes.items() if "lora" in name}
+    values = {name: adapted.read(name, shape) for name, shape in shapes.items()}
+    adapted.base.layout = Layout({"model.language_model.norm.weight": "float32"})
+    lora.write_for_servers(tmp_path / "adapter", adapted, values)
+    files = TensorFiles([tmp_path / "adapter" / lora.TENSORS])
+    assert all(key.startswith("base_model.model.model.language_model.layers.") for key in files.shapes)
+    assert all(torch.equal(lora.peft_reader(files)(name, shapes[name]), value) for name, value in values.items())
