@@ -43,9 +43,15 @@ class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
+    def do_GET(self):
+        self._answer(None)
+
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(request)
+        self._answer(request)
+
+    def _answer(self, request):
         self.server.keys.add(self.headers["Authorization"])
         answer = self.server.route(self.path, request)
         if answer is HANG:

@@ -1,19 +1,60 @@
-"""A server with vLLM's or SGLang's routes for rollouts. It really loads the folders that it is given.
+"""Rollout servers for tests: our own, and a stand-in with the disk routes of vLLM or SGLang.
 
-Its log-probs are transformers', so they check the exported weights against another implementation.
+The stand-in really loads the folders that it is given. Its log-probs are transformers', so they check the exported
+weights against another implementation.
 """
 
 import json
 import threading
 
+import httpx2
 import torch
 
 import nextstate
+from nextstate.inference.opening import open_generator
+from nextstate.inference.world_model import PromptedModel
 from nextstate.model.sampler import Request, sampler_for
+from nextstate.serving.app import create_app, server_for
+from nextstate.serving.episodes import EpisodeOptions, Episodes
+from nextstate.serving.listener import Limits, listen, url_of
+from nextstate.simulator.simulator import Simulator
 from tests import tiny
 from tests.chat_server import ChatServer, Raw
+from tests.serving.servers import until
 
 _ONE_AT_A_TIME = threading.Lock()  # transformers patches its classes while it loads
+
+
+class OwnServer:
+    """What `nextstate serve --rollouts` runs, on a thread."""
+
+    def __init__(self, folder, port=0):
+        self.generator = open_generator(folder, live=True)
+        episodes = Episodes(Simulator(PromptedModel(self.generator)), EpisodeOptions(), Limits())
+        self._server, listener = (
+            server_for(create_app(episodes, self.generator, rollouts=True)),
+            listen("127.0.0.1", port),
+        )
+        self.url, self.port = url_of(listener), listener.getsockname()[1]
+        self.http = httpx2.Client(base_url=self.url, timeout=120)
+        self._thread = threading.Thread(target=self._server.run, args=([listener],))
+        self._thread.start()
+        until(lambda: self._server.started)
+
+    def checksums(self):
+        return self.http.post("/weight_checker", json={"action": "checksum"}).json()["checksums"]
+
+    def stop(self):
+        self._server.should_exit = True
+        self._thread.join()
+        self.generator.close()
+        self.http.close()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
 
 
 class RolloutServer(ChatServer):

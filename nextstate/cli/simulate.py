@@ -69,6 +69,7 @@ def serve(
     host: Annotated[str, typer.Option(help="Any but loopback needs a key in NEXTSTATE_SERVE_API_KEY.")] = "127.0.0.1",
     model_name: ModelName = None,
     template: ModelTemplate = None,
+    rollouts: Annotated[bool, typer.Option("--rollouts", help="Also sample for GSPO, and take its weights.")] = False,
     tools: Annotated[str, _option(_MCP, "Offer these tools: a file of schemas, or logs.", metavar="PATH")] = "",
     examples: Annotated[int, _option(_MCP, "Logged calls of each tool to show the model.", min=0)] = 1,
     stdio: Annotated[bool, typer.Option("--stdio", help="Speak MCP on stdio, not HTTP.", rich_help_panel=_MCP)] = False,
@@ -97,7 +98,9 @@ def serve(
     given = {"domain": domain, "initial_state": initial_state, "controls": controls, "temperature": temperature}
     given |= {"instruction": instruction, "hidden_state": hidden_state, "seed": seed}
     given |= {"min_confidence": min_confidence}
-    opening = launch.ServedModel(model, model_name, template, chosen_logs(logs, no_logs), handlers, log_tokens)
+    opening = launch.ServedModel(
+        model, model_name, template, chosen_logs(logs, no_logs), handlers, log_tokens, rollouts
+    )
     limits = Limits(max_episodes, idle_seconds, max_request_mb << 20, cache_mb << 20, max_new_tokens, context)
     launch.serve(opening, given, tools, examples, None if stdio else (host, port), limits)
 

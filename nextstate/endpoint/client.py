@@ -35,7 +35,7 @@ from nextstate.progress import notice
 Conversation = Sequence[Mapping[str, Any]]
 _Value = TypeVar("_Value")
 _UNUSABLE_TRIES = 3
-_CHECK_THE_SERVER = "Check the server, then run the same command again"
+CHECK_THE_SERVER = "Check the server, then run the same command again"
 _EXTENSIONS = ("top_k", "logprobs")  # not every server has these, nor says so when it refuses them
 _NEWER_LIMIT = ("HTTP 400", "max_completion_tokens", "upported")
 # How OpenAI, vLLM, SGLang, llama.cpp and our own server refuse a long prompt.
@@ -138,16 +138,17 @@ class Endpoint:
         except (openai.APIError, json.JSONDecodeError) as error:
             raise RequestFailed(self._redact(str(error))) from None
 
-    async def call(self, route: str, body: Mapping[str, Any], advice: str) -> bytes:
+    async def call(self, route: str, body: Mapping[str, Any] | None, advice: str, retry: bool = True) -> bytes:
         """Post to another route, from a coroutine given to `schedule`. It raises as a chat does, and is never cached.
 
-        `route` starts at the server's root. `advice` is for a user whose server does not have it.
+        `route` starts at the server's root. `advice` is for a user whose server does not have it. Without a `body`
+        it is a GET.
         """
         async with self._slots:
             try:
-                return await self._exchange(self.url.removesuffix("/v1") + route, body, advice)
+                return await self._exchange(self.url.removesuffix("/v1") + route, body, advice, retry)
             except _NoAnswer as error:
-                raise self._give_up(str(error), _CHECK_THE_SERVER) from None
+                raise self._give_up(str(error), CHECK_THE_SERVER) from None
 
     def schedule(self, work: Coroutine[Any, Any, _Value]) -> Future[_Value]:
         """Run a coroutine that makes several requests, such as a judge's three tries."""
@@ -248,11 +249,14 @@ class Endpoint:
             notice(f"warning: the {self.role} refuses {' and '.join(new)}, so its own defaults apply")
         return reply
 
-    async def _exchange(self, route: str, body: Mapping[str, Any], advice: str) -> bytes:
+    async def _exchange(self, route: str, body: Mapping[str, Any] | None, advice: str, retry: bool = True) -> bytes:
         if self._down:
             raise EndpointDown(self._down)
+        options: openai.RequestOptions = {} if retry else {"max_retries": 0}
         try:
-            return await self._client.post(route, body=body, cast_to=bytes)
+            if body is None:
+                return await self._client.get(route, cast_to=bytes, options=options)
+            return await self._client.post(route, body=body, cast_to=bytes, options=options)
         except openai.APITimeoutError:
             raise _NoAnswer(f"no answer within {self._client.timeout} seconds") from None
         except openai.APIConnectionError:
@@ -272,7 +276,7 @@ class Endpoint:
                 try:
                     await self._usable_reply(_PROBE)
                 except _NoAnswer as error:
-                    raise self._give_up(str(error), _CHECK_THE_SERVER) from None
+                    raise self._give_up(str(error), CHECK_THE_SERVER) from None
                 except RequestFailed:
                     self._signs_of_life += 1
 

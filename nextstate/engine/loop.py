@@ -50,7 +50,8 @@ def train(
     if checkpoint:
         with reading_in_order():
             engine.restore(checkpoint)
-        progress, stage.position = checkpoint.progress, checkpoint.progress.position
+        progress = checkpoint.progress
+        stage.position, stage.backlog = progress.position, progress.backlog
         if world.first:
             notice(f"{folder.name}: resuming after step {progress.step}")
     last_saved = progress.step
@@ -92,6 +93,7 @@ def train(
     world.once(pruning())  # a killed run may have stored best weights after its last checkpoint
     with engine.rounding(), ExitStack() as stack:
         signals = stack.enter_context(_stop_signals(signal.SIGINT, signal.SIGTERM, signal.SIGUSR1))
+        stage.signalled = lambda: bool(signals)
         if world.first:
             log = stack.enter_context(closing(MetricsLog(folder, progress.step, logging)))
         saver = stack.enter_context(open_saver(engine, describe))
@@ -106,6 +108,11 @@ def train(
                 if progress.step > last_saved:
                     save(wait=True, whole_step=False)
                 saver.wait()
+                if isinstance(error, Stalled) and world.anyone(bool(signals)):
+                    given_up = f"gave up step {progress.step + 1}" + f" and saved step {progress.step}" * bool(
+                        progress.step
+                    )
+                    raise Interrupted(f"{folder.name}: {given_up} ({error}). Run the same command to go on") from None
                 kept = f"step {progress.step} is saved" if progress.step else "no step was made"
                 raise UserError(f"{folder.name} has stopped, and {kept}: {error}") from error
             metrics |= validated()
@@ -177,7 +184,7 @@ def _step(stage: Stage, engine: Engine, settings: StageSettings, progress: Progr
         run_update(engine, update, progress, rate, settings.balance_weight)
         for update in stage.updates(step, engine, metrics)
     ]
-    progress.step, progress.position = step, stage.position
+    progress.step, progress.position, progress.backlog = step, stage.position, stage.backlog
     for key in dict.fromkeys(key for figures in updates for key in figures):
         metrics[key] = fmean(figures[key] for figures in updates if key in figures)
     seconds, tokens = time.perf_counter() - started, sum(figures["tokens"] for figures in updates)

@@ -37,6 +37,10 @@ class Stalled(UserError):
 class Stage(ABC):
     position = 0
     """The offset into the stage's data. With the seed and the step number, it determines all later batches."""
+    backlog: dict[str, Any] | None = None
+    """What it has read before that offset and not yet trained on, as JSON. Checkpoints keep it."""
+    signalled: Callable[[], bool] = bool
+    """Whether this rank has been told to stop. A step that then raises `Stalled` is given up, with no error."""
 
     @abstractmethod
     def updates(self, step: int, engine: Engine, metrics: dict[str, float]) -> Iterator[Update]:

@@ -77,6 +77,13 @@ class Ranks:
             dist.gather_object(value, values or None, dst=0, group=self.group)
         return values
 
+    def broadcast(self, value: Value) -> Value:
+        """The first rank's value, on every rank. Unlike `once`, it holds a large value only once."""
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, src=0, group=self.group)
+        return box[0]
+
     def scatter(self, values: list[Value]) -> Value:
         """This rank's item of the first rank's `values`. What the other ranks pass is ignored."""
         if self.size == 1:

@@ -79,7 +79,7 @@ class LocalGenerator(Generator):
 
     def submit(self, request: GenerationRequest, on_delta: OnDelta | None = None) -> Future[Generation]:
         self._check_size(request.messages)
-        job = _Job(self, request, on_delta)
+        job = _Job(self, request, on_delta, served=True)
         self._check_fit(job)
         unread = len(job.request.prompt)
         if unread > _LONG_PROMPT and (state := self.cache.find(np.array(job.request.prompt))[0]):
@@ -139,6 +139,23 @@ class LocalGenerator(Generator):
     def count_tokens(self, text: str) -> int:
         return len(self.renderer.encode(text))
 
+    def pause(self) -> None:
+        """Stop sampling, and forget every state, so that the weights can change. Submitted requests wait."""
+        self._short.pause()
+        self._long.pause()
+        self.cache = PrefixCache(self.cache.max_bytes)
+
+    def resume(self) -> None:
+        """The requests that were running read their tokens again, and go on."""
+        self._short.resume()
+        self._long.resume()
+
+    def replace_model(self, load: Callable[[], LanguageModel]) -> None:
+        """While paused. The old model is freed first."""
+        del self.model
+        self._load = load
+        _ = self.model
+
     def close(self) -> None:
         self._short.close()
         self._long.close()
@@ -173,6 +190,7 @@ class _Lane:
         self._new_sampler, self._thread, self._closed = new_sampler, ThreadPoolExecutor(1, "sampler"), False
         self._arrivals: SimpleQueue[_Job] = SimpleQueue()
         self._running: dict[Completion, _Job] = {}
+        self._paused = False
 
     @property
     def active(self) -> int:
@@ -182,6 +200,15 @@ class _Lane:
         self._arrivals.put(job)
         self._thread.submit(self._work)
 
+    def pause(self) -> None:
+        """Return once the pass under way has ended."""
+        self._paused = True
+        self._thread.submit(bool).result()
+
+    def resume(self) -> None:
+        self._paused = False
+        self._thread.submit(self._work)
+
     def close(self) -> None:
         self._closed = True
         self._thread.shutdown()
@@ -189,10 +216,12 @@ class _Lane:
     def _work(self) -> None:
         """Run until nothing is left, so that an idle lane holds no batch."""
         sampler = None
-        while self.active:
+        while self.active and not self._paused:
             arrivals = [self._arrivals.get() for _ in range(self._arrivals.qsize())]
             try:
-                sampler = sampler or self._new_sampler()
+                if sampler is None:
+                    sampler = self._new_sampler()
+                    self._running = {sampler.go_on(job.request, paused): job for paused, job in self._running.items()}
                 self._running |= {sampler.add(job.request): job for job in arrivals}
                 sampler.tick()
                 self._report()
@@ -220,11 +249,19 @@ class _Job:
     """One request: its prompt as tokens, and its completion as text."""
 
     def __init__(
-        self, generator: LocalGenerator, asked: GenerationRequest, on_delta: OnDelta | None = None, keep_from: int = 0
+        self,
+        generator: LocalGenerator,
+        asked: GenerationRequest,
+        on_delta: OnDelta | None = None,
+        keep_from: int = 0,
+        served: bool = False,
     ):
-        """The state after a prompt of messages is cached if it has `keep_from` tokens or more."""
+        """The state after a prompt of messages is cached if it has `keep_from` tokens or more.
+
+        A `served` prompt of tokens gets log-probs. It is cached too, since the rest of its group may arrive later.
+        """
         self._renderer, self._on_delta, self._as_text = generator.renderer, on_delta, not asked.tokens
-        prompt, cue = asked.tokens, None
+        prompt, cue, scored = asked.tokens, 1 if served else None, served or self._as_text
         if self._as_text:
             try:
                 prompt, cue = self._renderer.chat(asked.messages, generator.prompting.reasoning)
@@ -232,7 +269,7 @@ class _Job:
                 raise RequestRejected(str(error)) from None
         limit, cue = asked.max_new_tokens or generator.max_new_tokens, cue if len(prompt) >= keep_from else None
         self.request = Request(
-            prompt, limit, asked.temperature, asked.top_p, asked.seed, None, cue, self._as_text, asked.stop_loops
+            prompt, limit, asked.temperature, asked.top_p, asked.seed, None, cue, scored, asked.stop_loops
         )
         self.future: Future[Generation] = Future()
         self._thinking = self._as_text and self._renderer.decode(prompt[-4:]).rstrip().endswith(THINK)
@@ -255,13 +292,13 @@ class _Job:
         text = self._renderer.decode(tokens[: len(tokens) - ended]) if self._as_text else ""
         if self._on_delta:  # the end of the text, with any character that was cut in two
             self._on_delta(self._splitter.add(text[self._characters_sent :], last=True))
-        read = len(self.request.prompt)
+        read, answer_start = len(self.request.prompt), self._renderer.answer_start(tokens) if self._as_text else 0
         usage = {"prompt_tokens": read, "completion_tokens": len(tokens), "total_tokens": read + len(tokens)}
         return Generation(
             text,
             thinking=self._thinking,
             tokens=tokens,
-            logprobs=completion.logprobs[self._renderer.answer_start(tokens) : len(tokens)] if self._as_text else None,
+            logprobs=completion.logprobs[answer_start : len(tokens)] if self.request.scored else None,
             finish_reason="stop" if ended or self._splitter.stopped else "length",
             usage=usage | {"prompt_tokens_details": {"cached_tokens": completion.cached}},
             state=completion.snapshot,

@@ -14,6 +14,7 @@ file's header is read. Nothing in it is pickled.
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -54,6 +55,7 @@ class Progress(BaseModel):
 
     step: int = 0
     position: int = 0
+    backlog: dict[str, Any] | None = None
     updates: int = 0
     skipped: int = 0
     skipped_in_a_row: int = 0

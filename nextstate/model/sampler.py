@@ -143,6 +143,12 @@ class Batcher(ABC):
         self._waiting.append(Completion(index, request))
         return self._waiting[-1]
 
+    def go_on(self, request: Request, begun: Completion) -> Completion:
+        """Queue a request that another sampler had begun. It keeps its tokens, and draws the same random numbers."""
+        row = self.add(replace(request, prompt=[*request.prompt, *begun.tokens], cue=None) if begun.tokens else request)
+        row.tokens, row.logprobs = begun.tokens, begun.logprobs
+        return row
+
     def generate(self, requests: Iterable[Request], anyone: Callable[[bool], bool] = bool) -> Iterator[Completion]:
         """Yield completions as they finish.
 

@@ -51,9 +51,10 @@ class Speeds:
             return steps * self._seconds(tokens, tokens / 2, self._prompt) / ranks / 3600
         prompt, answers = min(self._prompt, gspo.max_prompt_tokens), gspo.group_size * self._answer
         group = self._seconds(prompt, 0, prompt / 2) + self._seconds(answers, answers, prompt + self._answer / 2)
-        # Every mini-batch but the first takes one more forward pass, for its old log-probs.
-        training = steps * gspo.prompts * group * (1 + (1 - 1 / gspo.minibatches) / 3) / ranks / 3600
-        return training + self.rollouts(steps)
+        # A mini-batch takes one more forward pass for its old log-probs. Without servers, the first needs none.
+        served = self._needs.rollouts().served
+        training = steps * gspo.prompts * group * (1 + (1 - (not served) / gspo.minibatches) / 3) / ranks / 3600
+        return (max if served and gspo.staleness else sum)([training, self.rollouts(steps)])
 
     def rollouts(self, steps: int) -> float:
         gspo, where = self._recipe.gspo, self._needs.rollouts()
@@ -81,7 +82,7 @@ class Speeds:
             at_once = costs.largest(wanted, where.budget).rows
         # Continuous batching keeps the batch full until the last answers, which run on alone.
         steps = max(0, rows - at_once) * answer / at_once + min(where.answer_tokens, _SLOWEST * answer)
-        gpus = self._recipe.plan.server_ranks if where.served else 1
+        gpus = where.gpus_a_copy
         weights = steps * self._weights_read(gpus * rows * answer / steps) / gpus
         cache = rows * answer * (2 * costs.state + (self._prompt / group + answer / 2) * costs.token)
         fixed = steps * self._config.num_hidden_layers * _LAYER_SECONDS[where.served]

@@ -34,6 +34,8 @@ class Sampling:
     budget: float
     """Of one rank's bytes, those that its cache may take."""
     fits: bool
+    gpus_a_copy: int = 1
+    """The GPUs that divide one copy of the weights."""
 
     def figures(self) -> dict[str, Any]:
         keys = ("ranks", "served", "answer_tokens", "fits")
@@ -69,8 +71,8 @@ class Needs:
 
     def rollouts(self) -> Sampling:
         gspo, work = self.recipe.gspo, self._workload("gspo")
-        if servers := len(gspo.server.urls):
-            return self._served(servers, self._longest_prompt("gspo"), gspo.max_new_tokens)
+        if servers := len(gspo.server.urls) or gspo.server.count:
+            return self._served(servers, gspo.server.gpus, self._longest_prompt("gspo"), gspo.max_new_tokens)
         assert work.sampled
         held = while_sampling(self.training("gspo")) + sampling_weights(self.model, self.recipe.parallel, work)
         return self._local(work.ranks, work.sampled, held, self.dtype, 0)
@@ -81,7 +83,7 @@ class Needs:
         answer = recipe.eval.max_new_tokens or default_answer_tokens(context, recipe.trained_answer_tokens)
         prompt = max(1, min(recipe.data.max_tokens, context - answer))
         if recipe.eval.urls:
-            return self._served(len(recipe.eval.urls), prompt, answer)
+            return self._served(len(recipe.eval.urls), recipe.plan.server_ranks, prompt, answer)
         wanted = Room(MAX_ROWS, answer + drafting.LONGEST, MAX_ROWS, prompt)
         held = RUNTIME[recipe.plan.device] + self._weights()
         return self._local(self.ranks("eval"), wanted, held, self.serving_dtype, CACHE_BYTES)
@@ -95,13 +97,13 @@ class Needs:
         answer, budget = wanted.added - drafting.LONGEST, usable(free, device, prefix_cache)
         return Sampling(ranks, False, answer, held + sampler, budget, sampler <= free)
 
-    def _served(self, servers: int, prompt: int, answer: int) -> Sampling:
+    def _served(self, servers: int, gpus: int, prompt: int, answer: int) -> Sampling:
         """Each server divides the weights and its cache between its GPUs."""
-        gpus, costs = self.recipe.plan.server_ranks, self.costs(self.serving_dtype)
+        costs = self.costs(self.serving_dtype)
         held = RUNTIME[self.recipe.plan.device] + self._weights() / gpus
         least = held + costs.cache(Room(1, answer, 1, prompt)) / gpus
         budget = usable(self._available - held, self.recipe.plan.device, 0)
-        return Sampling(servers * gpus, True, answer, least, budget, least <= self._available)
+        return Sampling(servers * gpus, True, answer, least, budget, least <= self._available, gpus)
 
     def _longest_prompt(self, name: StageName) -> int:
         return min(self.recipe.data.max_tokens, self.recipe.gspo.max_prompt_tokens if name == "gspo" else 2**63)
@@ -123,7 +125,7 @@ class Needs:
             tree += max(tree, teacher.turns * teacher.max_new_tokens if teacher.model else 0)
         elif name == "gspo":
             rollouts = asked(gspo.prompts, gspo.group_size, gspo.max_new_tokens)
-            sampled = None if gspo.server.urls else rollouts.widened(sampled or Room())
+            sampled = None if gspo.server.urls or gspo.server.count else rollouts.widened(sampled or Room())
             tree += gspo.group_size * gspo.max_new_tokens
         tokens, optimizer = max(tree, recipe.parallel.micro_batch_tokens), recipe.stage(name).optimizer
         return Workload(ranks, recipe.plan.device, self.dtype, optimizer, tokens, sampled, self._available)

@@ -118,6 +118,8 @@ def check_recipe(recipe: Recipe, world: Ranks, stages: Sequence[StageName]) -> N
     init = recipe.model.init
     config = hybrid_config(world.once(lambda: read_config(init))) if init else recipe.model.shape
     check_files(recipe, world, stages)
+    if any(map(recipe.is_judged, stages)):
+        recipe.judge.check_started()
     for name in stages:
         check_layout(recipe.parallel, recipe.stage(name), config, world.size)
 
@@ -233,7 +235,7 @@ def _generating(recipe: Recipe, stage: Stage, held_out: list[Trajectory], render
     reward, limit, servers = recipe.validation.reward, math.inf, None
     if isinstance(stage, Gspo):
         reward = reward or ("" if recipe.gspo.reward in KINDS else recipe.gspo.reward)
-        limit, servers = recipe.gspo.max_prompt_tokens, stage.policy if stage.servers else None
+        limit, servers = recipe.gspo.max_prompt_tokens, stage.policy if stage.served else None
 
     def fitting(trajectory: Trajectory) -> int:
         return max(1, bisect_right(renderer.history(trajectory).asked, limit))

@@ -37,7 +37,8 @@ _FREE = re.compile(
     r"|^validation\.batch_turns$"
 )
 _VALIDATION_KEYS = ("validate_every", "validate_scores", "best_by", "keep_best", "patience")
-_UNUSED = {"epochs": None, "max_steps": None, "validation": None, "learn_rule_reasoning": True}
+_UNUSED: dict[str, object] = {"epochs": None, "max_steps": None, "validation": None, "learn_rule_reasoning": True}
+_UNUSED |= {"staleness": 0, "importance_cap": 2.0, "refill": None}
 """Keys that release 0.1.0 lacked. At these values they are left out of fingerprints, which so stay as they were."""
 _FIRST_LINE, _LAST_LINE = "# The resolved recipe of a run. Its last line marks the end.", "# end"
 _LISTS = ("data.sources", "data.benchmarks", "gspo.domains", "gspo.server.urls", "eval.urls")
@@ -80,6 +81,9 @@ class Recipe(Settings):
     def stage(self, name: StageName) -> StageSettings:
         return getattr(self, name)
 
+    def is_judged(self, name: StageName) -> bool:
+        return name == "gspo" or (name == "sft" and bool(self.sft.teacher.model))
+
     def without_validation(self) -> Self:
         off = {"validate_every": 0, "keep_best": False, "patience": 0}
         changed: dict[str, Settings] = {name: self.stage(name).model_copy(update=off) for name in STAGES}
@@ -109,7 +113,7 @@ class Recipe(Settings):
             key: value
             for key, value in self.flat().items()
             if key.split(".")[0] in sections
-            and not (_FREE.search(key) or key in watched or _UNUSED.get(key.partition(".")[2], ...) is value)
+            and not (_FREE.search(key) or key in watched or _UNUSED.get(key.partition(".")[2], ...) == value)
         }
         if "gspo" in sections:
             bound["judge.model"] = self.judge.model

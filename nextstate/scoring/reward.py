@@ -51,30 +51,41 @@ class Rewarded:
     failed: bool = False
 
 
+@dataclass(frozen=True)
+class PendingReward:
+    signal: Future[Any]
+    """The judge's or the function's result."""
+    finish: Callable[[Any], Rewarded]
+
+    def __call__(self) -> Rewarded:
+        return self.finish(self.signal.result())
+
+
 class Rewards:
     def __init__(self, kind: str, rule_weight: float, judge: ComparingJudge, threads: Executor):
         """`kind` is one of `KINDS`, or names a user's function, which runs on `threads`."""
         self.kind, self.rule_weight, self.judge, self._threads = kind, rule_weight, judge, threads
         self._function = None if kind in KINDS else RewardFunction(kind)
 
-    def start(self, case: Case, reference: str | None = None) -> Callable[[], Rewarded]:
+    def start(self, case: Case, reference: str | None = None) -> PendingReward:
         """Begin judging, and return at once with a call that waits for the reward. Only that call can raise.
 
         `reference` is the first checkpoint's prediction of the same turn, if it made one.
         """
         if self.kind == "rubric":
-            judged = self.judge.submit(case)
-            return lambda: Rewarded(reward(case, marks := judged.result(), self.rule_weight), marks, marks is None)
+            return PendingReward(
+                self.judge.submit(case),
+                lambda marks: Rewarded(reward(case, marks, self.rule_weight), marks, marks is None),
+            )
         if case.prediction is None:
-            return lambda: Rewarded(0.0)
-        signal = self._signal(case, reference)
+            return PendingReward(settled(lambda: 0.0), Rewarded)
 
-        def wait() -> Rewarded:
-            if (share := signal.result()) is None:
+        def finish(share: float | None) -> Rewarded:
+            if share is None:
                 return Rewarded(0.0, failed=True)
             return Rewarded(_mix(case, MAX_REWARD * share, self.rule_weight))
 
-        return wait
+        return PendingReward(self._signal(case, reference), finish)
 
     def _signal(self, case: Case, reference: str | None) -> Future[float | None]:
         if self._function:

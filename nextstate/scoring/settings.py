@@ -5,9 +5,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import PositiveInt, model_validator
+from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from nextstate.endpoint.settings import Connection, Url
+from nextstate.errors import UserError
 from nextstate.scoring.judge import ComparingJudge, OfflineJudge
 
 
@@ -22,15 +23,29 @@ class JudgeSettings(Connection):
     """The longest verdict, reasoning included. Default: the server's own limit."""
     rubric: Literal[1, 2] = 2
     """The version of the offline rubric. Unless this is set, a resumed run keeps the one that it began with."""
+    gpus: NonNegativeInt = 0
+    """With a `model` and no `url`, a Slurm job starts the judge on this many GPUs."""
+    command: str = ""
+    """The shell command that starts it. Default: vLLM."""
+
+    @property
+    def unstarted(self) -> bool:
+        """Whether it is a judge that a Slurm job has yet to start."""
+        return bool(self.model and not self.url)
+
+    def check_started(self) -> None:
+        if self.unstarted:
+            raise UserError(f"only a Slurm job starts the judge {self.model}. Start it yourself, and set judge.url")
 
     @model_validator(mode="after")
     def _named(self) -> Self:
-        if bool(self.url) != bool(self.model):
-            raise ValueError("an LLM judge needs both judge.url and judge.model")
+        if bool(self.url) != bool(self.model) and not (self.model and self.gpus):
+            raise ValueError("an LLM judge needs both judge.url and judge.model or, under Slurm, judge.gpus for a URL")
         return self
 
     @contextmanager
-    def open(self, cache: Path, ranks: int = 1) -> Iterator[ComparingJudge]:
+    def open(self, cache: Path | None, ranks: int = 1) -> Iterator[ComparingJudge]:
+        self.check_started()
         if not self.url:
             yield OfflineJudge(self.rubric)
             return

@@ -40,6 +40,7 @@ def create_app(
     key: str = "",
     mcp: bool = False,
     examples: dict[str, list[str]] | None = None,
+    rollouts: bool = False,
 ) -> FastAPI:
     """`examples` are actions by domain, which the page suggests."""
     simulator = episodes.simulator
@@ -50,6 +51,10 @@ def create_app(
     app.include_router(episode_routes(episodes))
     if generator:
         app.include_router(chat_routes(generator))
+    if generator and rollouts:
+        from nextstate.serving.rollout_routes import rollout_routes
+
+        app.include_router(rollout_routes(generator, episodes.limits.context))
     if mcp:
         from nextstate.serving.mcp_routes import mcp_routes
 

@@ -16,7 +16,7 @@ from nextstate.data.prepared import find_prepared
 from nextstate.errors import UserError, describe_invalid, import_extra
 from nextstate.grounding.opening import is_no_model, logs_for
 from nextstate.inference.generator import Generator
-from nextstate.inference.opening import open_generator
+from nextstate.inference.opening import is_url, open_generator
 from nextstate.inference.world_model import PromptedModel
 from nextstate.progress import notice
 from nextstate.serving import listener
@@ -39,6 +39,7 @@ class ServedModel:
     logs: list[str] | None
     handlers: Path | None
     log_tokens: int | None
+    rollouts: bool = False
 
 
 def serve(
@@ -52,6 +53,8 @@ def serve(
     """Serve until Ctrl-C. `start` has the defaults of new episodes. Without an `address`, speak MCP on stdio."""
     # A model can take minutes to load, so look for mistakes first.
     logs = logs_for(served.model, served.logs)
+    if served.rollouts and (not address or is_url(served.model) or is_no_model(served.model)):
+        raise UserError("--rollouts serves a model's own weights over HTTP: give a folder or a hub id, and no --stdio")
     if not (address or tools or logs):
         raise UserError("--stdio serves MCP, so name the tools to offer: --tools SCHEMAS.json, or --logs LOGS")
     if tools or not address:
@@ -75,7 +78,7 @@ def serve(
             notice(f"Offering {len(offered):,} tools, with {len(defaults.demonstrations):,} example calls.")
         first = simulator.episode(**dict(defaults))  # any warning about its prompt shows now
         if address:
-            _serve_http(Episodes(simulator, defaults, limits, offered), generator, key, listening)
+            _serve_http(Episodes(simulator, defaults, limits, offered), generator, key, listening, served.rollouts)
         elif offered:
             from nextstate.serving.mcp_server import serve_stdio
 
@@ -115,11 +118,11 @@ def _generator(served: ServedModel, limits: Limits) -> Generator | None:
     )
 
 
-def _serve_http(episodes: Episodes, generator: Generator | None, key: str, listening: socket) -> None:
+def _serve_http(episodes: Episodes, generator: Generator | None, key: str, listening: socket, rollouts: bool) -> None:
     from nextstate.serving.app import create_app, server_for
 
     mcp, url, logs = bool(episodes.tools and find_spec("mcp")), listener.url_of(listening), episodes.simulator.logs
-    app = create_app(episodes, generator, key=key, mcp=mcp, examples=_examples(episodes.simulator))
+    app = create_app(episodes, generator, key=key, mcp=mcp, examples=_examples(episodes.simulator), rollouts=rollouts)
     name = episodes.simulator.predictor.name
     notice(f"Serving {name} at {url}{', with an API key' if key else ''}. Ctrl-C stops it.")
     if logs:
@@ -130,6 +133,8 @@ def _serve_http(episodes: Episodes, generator: Generator | None, key: str, liste
             generator.prompting.template if generator.prompting.template in system_prompt.SHIPPED else "ITS-OWN.jinja"
         )
         notice(f"  OpenAI    {url}/v1  (as a MODEL, with --template {named})")
+    if rollouts:
+        notice(f"  rollouts  {url}  (for gspo.server.urls. Whoever can reach it can replace its weights)")
     if episodes.tools:
         notice(f"  MCP       {url}/mcp" if mcp else "  MCP       needs the extra: pip install '.[mcp]'")
     server_for(app).run(sockets=[listening])

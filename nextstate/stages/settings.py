@@ -96,11 +96,19 @@ class ServerSettings(Connection):
     """Inference servers for GSPO's rollouts. Without `urls`, the trainer samples."""
 
     urls: list[Annotated[str, AfterValidator(lambda url: base_url(url))]] = Field(default_factory=list)
-    """Each must see the run folder under the same path as the trainer."""
-    kind: Literal["vllm", "sglang"] = "vllm"
-    """Decides the routes."""
+    """For adapters and for the disk path, each must see the run folder under the same path as the trainer."""
+    kind: Literal["vllm", "sglang", "nextstate"] = "vllm"
+    """Decides the routes, and what a Slurm job starts. `nextstate serve --rollouts` has vLLM's routes."""
+    transfer: Literal["auto", "direct", "disk"] = "auto"
+    """`direct` broadcasts the weights, or sends a LoRA adapter alone. `auto` falls back to `disk`, with a warning."""
+    count: NonNegativeInt = 0
+    """Without `urls`, how many servers a Slurm job starts."""
+    gpus: PositiveInt = 1
+    """Of each server, for a Slurm job and for `nextstate plan`."""
+    command: str = ""
+    """The shell command that starts one. Default: that of `kind`."""
     concurrency: int = Field(256, ge=1, le=100_000)
-    """Requests at a time to each server, shared between the ranks."""
+    """Requests at a time to each server."""
     timeout: PositiveFloat = 3600
     """Seconds to wait for one completion, or for new weights to load."""
 
@@ -140,7 +148,24 @@ class GspoSettings(StageSettings):
     """`rubric`, `rule`, `reference`, `real-or-simulated`, or your own function as `FILE.py:NAME` or `MODULE:NAME`."""
     rule_weight: float = Field(0.1, ge=0, le=1)
     """The verifier's share, on turns that have one. `reward` has the rest."""
+    staleness: int = Field(0, ge=0, le=16)
+    """The most steps that rollouts may lag. Above 0, servers sample while the trainer trains."""
+    importance_cap: float = Field(2.0, ge=1)
+    """The importance weight of a token that older weights may have sampled is truncated here."""
+    refill: NonNegativeFloat | None = None
+    """Further groups, as a multiple of `prompts`, for those with equal rewards. Default: 2 if overlapped, else 0."""
     server: ServerSettings = ServerSettings()
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether sampling goes on during training, which takes servers."""
+        return bool(self.staleness and self.server.urls)
+
+    @property
+    def most_groups(self) -> int:
+        """The most groups that a step may sample, refills included."""
+        refill = (2 if self.overlaps else 0) if self.refill is None else self.refill
+        return self.prompts + round(refill * self.prompts)
 
     @field_validator("reward")
     @classmethod
@@ -187,7 +212,7 @@ class PlanSettings(Settings):
     stage_ranks: dict[Literal[StageName, "eval"], PositiveInt] = Field(default_factory=dict)
     """The ranks of stages, or of the evaluation, that run on another number."""
     server_ranks: PositiveInt = 1
-    """The GPUs of each rollout or evaluation server."""
+    """The GPUs of each evaluation server."""
     device: Literal["cuda", "cpu"] = "cuda"
     """What a rank computes on."""
     memory_gib: PositiveFloat = 79

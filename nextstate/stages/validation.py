@@ -39,8 +39,8 @@ class Generating:
     batch_turns: int
     max_new_tokens: int
     reward: RewardFunction | None = None
-    servers: Callable[[Engine], Generator] | None = None
-    """Sends the engine's weights to rollout servers, and returns those. Without it, the engine samples."""
+    servers: Callable[[Engine], Generator | None] | None = None
+    """Sends the engine's weights to rollout servers, and gives those to the first rank. Else the engine samples."""
 
 
 @dataclass(frozen=True)
@@ -118,13 +118,14 @@ def choose_turns(
 
 
 def _scores(how: Generating, engine: Engine, asking: _Asking) -> dict[str, float]:
-    """Decode greedily, with each rank taking a run of the turns."""
+    """Decode greedily, with each rank taking a run of the turns. The first rank alone asks servers."""
     world = engine.world
     generator = how.servers(engine) if how.servers else EngineGenerator(engine, asking.renderer, asking.reasoning)
     rows: list[dict[str, float]] = []
     for start in range(0, len(how.turns), how.batch_turns * world.size):
         batch = how.turns[start : start + how.batch_turns * world.size]
         own = batch[len(batch) * world.rank // world.size : len(batch) * (world.rank + 1) // world.size]
+        own = batch if how.servers else own
         rows += chain(*world.together(partial(_mark, how, generator, asking, own)))
     figures: dict[str, float] = {}
     for name in ("score", "exact", *(["reward"] if how.reward else [])):
@@ -135,8 +136,10 @@ def _scores(how: Generating, engine: Engine, asking: _Asking) -> dict[str, float
     return figures | {f"validation_{name}": fmean(row[name] for row in rows) for name in ("untagged", "failures")}
 
 
-def _mark(how: Generating, generator: Generator, asking: _Asking, turns: Turns) -> list[dict[str, float]]:
+def _mark(how: Generating, generator: Generator | None, asking: _Asking, turns: Turns) -> list[dict[str, float]]:
     """A missing answer, a refused request and a failed judgement all score 0."""
+    if generator is None:
+        return []
     judge, rows = OfflineJudge(), {}
     requests = (GenerationRequest((), how.max_new_tokens, tokens=prompt) for prompt in asking.prompts(turns))
     for index, answer in list(

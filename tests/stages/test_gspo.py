@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from datasets import Dataset
@@ -11,6 +13,7 @@ from nextstate.data.tokenizer import load_tokenizer
 from nextstate.engine.stage import run_update
 from nextstate.engine.world import Ranks
 from nextstate.model.checkpoint import Progress
+from nextstate.model.language_model import Scores
 from nextstate.model.loading import open_weights
 from nextstate.runs.pipeline import make_engine, make_stage
 from nextstate.stages.gspo.objective import GspoUpdate, Rollout, advantages
@@ -100,6 +103,20 @@ def test_the_ratio_is_one_until_the_weights_move(corpus, base_run, setting, tmp_
     for figures in (first, second):
         assert (figures["ratio"], figures["clip_fraction"]) == (pytest.approx(1, abs=1e-6), 0)
     assert third["clip_fraction"] > 0
+
+
+@pytest.mark.parametrize("ratio", ["sequence", "token"])
+def test_importance_weights_scale_each_tokens_gradient_and_leave_the_ratio_at_one(ratio):
+    weights = [torch.tensor([0.5, 2.0]), torch.tensor([1.0, 0.25, 1.5])]
+    group = [
+        replace(Rollout.completing([1], [2] * len(each)), advantage=advantage, weights=each)
+        for each, advantage in zip(weights, (1.0, -3.0), strict=True)
+    ]
+    logprobs = torch.full((5,), -1.0, requires_grad=True)
+    shares = GspoUpdate([group], GspoSettings(ratio=ratio)).loss(group, Scores(logprobs, torch.zeros(5)))
+    shares["loss"].backward()
+    assert (shares["ratio"].item(), shares["clip_fraction"].item()) == (pytest.approx(1), 0)
+    assert logprobs.grad.tolist() == pytest.approx([-0.5 / 4, -2 / 4, 3 / 6, 0.75 / 6, 4.5 / 6])
 
 
 def test_reward_rises_and_everything_is_logged(corpus, base_run, tmp_path):

@@ -1,4 +1,4 @@
-"""GSPO with rollouts from a server that reloads the weights at every step."""
+"""GSPO with rollouts from a server that can take new weights only from the disk."""
 
 from pathlib import Path
 
@@ -25,7 +25,7 @@ def gaps(run):
 
 
 @pytest.mark.parametrize(("kind", "more"), [("vllm", []), ("sglang", ["model.lora_rank=2"])])
-def test_the_servers_follow_the_trainer(serving, base_run, tmp_path, kind, more):
+def test_the_servers_follow_the_trainer(serving, base_run, tmp_path, kind, more, capsys):
     start = base_run / "sft/model"
     with RolloutServer(kind, start) as one, RolloutServer(kind, start) as other:
         run = train_alone(serving([one, other], kind, *more), tmp_path, ["gspo"])
@@ -33,7 +33,8 @@ def test_the_servers_follow_the_trainer(serving, base_run, tmp_path, kind, more)
     assert max(gaps(run)) < 1e-3
     assert one.loads == other.loads
     assert len(set(one.loads)) == 2
-    assert len(one.prompts) == len(other.prompts) == 16
+    assert len(one.prompts) + len(other.prompts) == 32 > len(one.prompts) > 0
+    assert capsys.readouterr().err.count("every step will write the whole model") == 1
     assert all(one.prompts.count(prompt) % 4 == 0 for prompt in one.prompts)  # a group has one server
     assert not Path(one.loads[-1]).parent.exists()
 
@@ -45,7 +46,7 @@ def test_validation_generates_on_the_servers_with_each_steps_weights(serving, ba
         )
         lines = metrics(train_alone(recipe, tmp_path, ["gspo"]), "gspo", 0)
     assert [line["validation_failures"] for line in lines] == [0, 0]
-    assert (len(server.loads), len(server.prompts)) == (3, 3 + 16 + 3)
+    assert (len(server.loads), len(server.prompts)) == (2, 3 + 16 + 3)
 
 
 def test_the_gap_shows_a_server_that_keeps_its_old_weights(serving, base_run, tmp_path, capsys):

@@ -4,6 +4,9 @@ s = exp(mean over its tokens of (log p - log p_old))
 loss = -mean over completions of min(s A, clip(s, 1 - low, 1 + high) A)
 
 Token-level GRPO has a ratio for each token instead, and takes the mean over a completion's tokens after clipping.
+
+A completion that older weights sampled, with probabilities q, is corrected by truncated importance weights, which take
+no part in the gradient: each token's share of it is multiplied by min(p_old / q, cap). The ratio s still starts at 1.
 """
 
 from collections.abc import Sequence
@@ -24,7 +27,9 @@ class Rollout(Sample):
     old_logprobs: Tensor | None = None
     """None while the model is still the one that sampled it."""
     drawn: Sequence[float] | None = None
-    """The log-probs that a server sampled it with. They never enter the loss."""
+    """The log-probs that a server sampled it with. They enter the loss through `weights` alone."""
+    weights: Tensor | None = None
+    """The tokens' truncated importance weights, if it may have been sampled by older weights."""
 
 
 def advantages(rewards: Sequence[float]) -> list[float]:
@@ -40,6 +45,9 @@ class GspoUpdate:
 
     def loss(self, samples: Sequence[Rollout], scores: Scores) -> dict[str, Tensor]:
         new = scores.logprobs
+        if weights := [rollout.weights for rollout in samples if rollout.weights is not None]:
+            # The same values, with each token's gradient scaled by its weight.
+            new = new.detach() + torch.cat(weights).to(new.device) * (new - new.detach())
         known = [rollout.old_logprobs for rollout in samples if rollout.old_logprobs is not None]
         old = torch.cat(known).to(new.device) if known else new.detach()
         lengths = [rollout.targets for rollout in samples]

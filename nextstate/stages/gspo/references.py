@@ -4,9 +4,9 @@ The prompts are known in advance, so they are all answered before the first upda
 """
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +23,18 @@ VERSION = 1
 class References:
     def __init__(self, folder: Path, prompts: Prompts):
         self._folder, self._prompts = folder, prompts
+        self._predictions = lru_cache(4)(lambda draw: self._read(draw)["predictions"])
 
-    def of(self, step: int) -> list[str | None]:
-        return self._read(step)["predictions"]
+    def of(self, prompts: Sequence[Prompt]) -> list[str | None]:
+        return [self._predictions(prompt.place.draw)[prompt.place.number] for prompt in prompts]
 
-    def complete(self, world: Ranks, policy: Callable[[], Generator]) -> None:
-        """Answer what is not yet on disk. `policy` gives a generator with the weights that the stage starts from."""
-        steps = self._prompts.settings.steps
+    def complete(self, world: Ranks, policy: Callable[[], Generator | None], served: bool) -> None:
+        """Answer what is not yet on disk, in one file for each draw that the stage could make.
+
+        `policy` gives a generator with the weights that the stage starts from: if `served`, on the first rank alone.
+        """
+        settings = self._prompts.settings
+        steps = -(-settings.steps * settings.most_groups // settings.prompts)
         done = world.once(self._stored)
         if done >= steps:
             return
@@ -39,13 +44,15 @@ class References:
         with world.progress(work, steps, done) as advance, resumable(world, work) as stop_if_warned:
             for step in range(done + 1, steps + 1):
                 prompts, position = self._prompts.draw(step, position)
-                answers = world.share(prompts, partial(self._answer, generator))
+                answer = partial(self._answer, generator)
+                answers = world.once(partial(answer, prompts)) if served else world.share(prompts, answer)
                 stored = {"version": VERSION, "position": position, "predictions": answers}
                 world.once(partial(write_json, self._file(step), stored))
                 advance()
                 stop_if_warned()
 
-    def _answer(self, generator: Generator, prompts: list[Prompt]) -> list[str | None]:
+    def _answer(self, generator: Generator | None, prompts: list[Prompt]) -> list[str | None]:
+        assert generator
         answers: list[str | None] = [None] * len(prompts)
         for index, sampled in generator.generate(self._prompts.request(prompt, -1) for prompt in prompts):
             if sampled.error:

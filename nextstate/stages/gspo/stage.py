@@ -1,12 +1,13 @@
 """GSPO: sample a group of completions for one turn of each trajectory, judge them, and learn from the differences."""
 
 import shutil
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import replace
+from functools import cached_property, partial
 from pathlib import Path
 from statistics import fmean
 
@@ -17,25 +18,22 @@ from nextstate.engine.engine import Engine
 from nextstate.engine.stage import Stage, Stalled, Update
 from nextstate.engine.world import Ranks
 from nextstate.errors import UserError
-from nextstate.inference.generator import Generation, Generator
+from nextstate.inference.generator import Generator
 from nextstate.progress import notice
-from nextstate.scoring.reward import Rewarded, Rewards
+from nextstate.scoring.reward import Rewards
 from nextstate.scoring.rubric import DIMENSIONS
 from nextstate.scoring.settings import JudgeSettings
 from nextstate.stages.gspo.objective import GspoUpdate, Rollout, advantages
-from nextstate.stages.gspo.prompts import Prompt, Prompts
+from nextstate.stages.gspo.prompts import Prompts, PromptStream
 from nextstate.stages.gspo.references import References
-from nextstate.stages.sampling import EngineGenerator, send_weights
+from nextstate.stages.gspo.rollouts import Group, Judged, RolloutInputs, RolloutQueue, StepGroups, sample_in_trainer
+from nextstate.stages.gspo.sending import WeightSender
+from nextstate.stages.sampling import EngineGenerator
 
 _LARGE_GAP = 0.1
 """In nats a token. Rounding in bf16 stays well below it."""
-
-
-@dataclass(frozen=True)
-class _Judged:
-    sampled: Generation
-    tagged: bool
-    reward: Rewarded
+GRACE_SECONDS = 20.0
+"""After a signal, rollouts have this long to finish. Then the step is given up, and the one before it is saved."""
 
 
 class Gspo(Stage):
@@ -43,30 +41,35 @@ class Gspo(Stage):
         """`fingerprint` names the settings of this stage and of those before it."""
         self.prompts, self.settings, self.world = prompts, prompts.settings, world
         self._cache, self._open, self._warned = folder / "judged", ExitStack(), set[str]()
-        settings, stop_tokens = prompts.settings, prompts.renderer.stop_tokens
-        self.judge = self._open.enter_context(judge.open(self._cache, world.size))
-        threads = ThreadPoolExecutor(judge.share(world.size), "reward")
+        settings, server = prompts.settings, prompts.settings.server
+        self.served = bool(server.urls)
+        if not self.served and (settings.staleness or server.count) and world.first:
+            notice("gspo: gspo.server.urls is empty, so the trainer samples its own rollouts, and none lags")
+        sharing = 1 if self.served else world.size  # with servers, the first rank makes every request
+        # Overlapped rollouts differ after a restart, so their verdicts would never be used again.
+        self.judge = self._open.enter_context(judge.open(None if settings.overlaps else self._cache, sharing))
+        threads = ThreadPoolExecutor(judge.share(sharing), "reward")
         self._open.callback(threads.shutdown, wait=False, cancel_futures=True)
         self.rewards = Rewards(settings.reward, settings.rule_weight, self.judge, threads)
-        self.servers, self._weights = None, folder / "served"
-        if settings.server.urls:
-            from nextstate.endpoint.client import Endpoint  # the SDK is slow to import
-            from nextstate.inference.rollout_servers import RolloutServers
+        self.servers = None
+        if self.served and world.first:
+            from nextstate.inference.rollout_servers import RolloutServers  # the SDK is slow to import
 
-            limits = settings.server.limits(world.size)
-            endpoints = [Endpoint(url, "", "rollout server", **limits) for url in settings.server.urls]
-            if world.first:
-                self._open.callback(shutil.rmtree, self._weights, ignore_errors=True)
+            self._open.callback(shutil.rmtree, folder / "served", ignore_errors=True)
             self.servers = self._open.enter_context(
-                RolloutServers(settings.server.kind, endpoints, stop_tokens, world.rank)
+                RolloutServers(server.kind, server.urls, prompts.renderer.stop_tokens, **server.limits())
             )
+        self._scaled = world.once(lambda: bool(self.servers and self.servers.scales_logprobs))
+        self._sender, self._sent = WeightSender(self.servers, settings, folder / "served"), False
         self.references = None
         if settings.reward == "reference":
             self.references = References(folder / f"references-{fingerprint}", prompts)
+        self._paid, self._first_step, self._deadline = 0, 0, float("inf")
 
     def begin(self, engine: Engine) -> None:
         if self.references:
-            self.references.complete(self.world, partial(self.policy, engine))
+            self.references.complete(self.world, partial(self.policy, engine), self.served)
+        self._sent = False  # a checkpoint may be restored next
 
     def saving(self) -> Callable[[], None]:
         """Verdicts are kept for the steps that a restart would repeat. Over a whole run they would be millions."""
@@ -80,96 +83,130 @@ class Gspo(Stage):
         if self.world.first and not any(self._cache.rglob("*.json")):
             self._forget_verdicts()
 
+    def policy(self, engine: Engine) -> Generator | None:
+        """A generator with the engine's present weights. Every rank calls this. Only the first gets the servers."""
+        if not self.served:
+            return EngineGenerator(engine, self.prompts.renderer, self.prompts.reasoning, self._overdue)
+        if not self._sent:
+            self._sender.send(engine)
+            self._sent = True
+        return self.servers
+
     def updates(self, step: int, engine: Engine, metrics: dict[str, float]) -> Iterator[Update]:
-        settings, paid = self.settings, self.judge.usage.tokens
-        prompts, self.position = self.prompts.draw(step, self.position)
+        settings, self._first_step = self.settings, self._first_step or step
         try:
-            judged = self._judged(step, prompts, engine, metrics)
+            batch = self._batch(step, engine, metrics)
+            self._check(step, [each for group in batch.groups for each in group.members], metrics)
         except UserError as error:
             raise Stalled(str(error)) from error
-        if tokens := sum(self.world.gather(self.judge.usage.tokens - paid)):
-            metrics["judge_tokens"] = tokens
+        self.position, self.backlog, self._sent = batch.position, batch.backlog, False
+        paid, self._paid = self._paid, sum(self.world.gather(self.judge.usage.tokens))
+        if self._paid > paid:
+            metrics["judge_tokens"] = self._paid - paid
 
-        every_group = [_rollouts(prompt, group) for prompt, group in zip(prompts, judged, strict=True) if group]
         # Equal rewards give no gradient, so such a group is not worth a pass.
-        groups = [group for group in every_group if any(rollout.advantage for rollout in group)]
-        metrics |= _figures([each for group in judged for each in group])
-        metrics["groups_skipped"] = len(prompts) - len(groups)
+        groups = [_rollouts(group) for group in batch.groups if group.teaches]
+        metrics |= _figures([each for group in batch.groups for each in group.answered])
+        metrics["groups_skipped"] = len(batch.groups) - len(groups)
+        metrics["staleness"] = max((step - 1 - group.version for group in batch.groups if group.teaches), default=0)
+        if settings.most_groups > settings.prompts:
+            metrics["groups_refilled"] = len(batch.groups) - settings.prompts
+        if settings.overlaps:
+            metrics["groups_restarted"] = batch.restarted
         if metrics["untagged"] == 1 and self.world.first:
             notice(f"warning: step {step} got no tagged answer to learn from. Raise gspo.max_new_tokens or sft.steps")
 
         # The old log-probs come from the trainer, in the very micro-batches of the update. The sampler's own would
-        # differ by top-p and by rounding, which is more than the clip range allows.
+        # differ by top-p, by rounding and by their lag, which is more than the clip range allows.
         minibatches = [groups[start :: settings.minibatches] for start in range(min(settings.minibatches, len(groups)))]
         for minibatch in minibatches[1:]:
             for group, old in zip(minibatch, engine.logprobs(minibatch, settings.temperature), strict=True):
                 group[:] = [replace(rollout, old_logprobs=each) for rollout, each in zip(group, old, strict=True)]
-        metrics |= self._gap(minibatches or [every_group], engine)
+        if self.served:
+            compared = minibatches or [[_rollouts(group) for group in batch.groups if group.answered]]
+            metrics |= self._compare(compared, engine)
         for minibatch in minibatches:
             yield GspoUpdate(minibatch, settings)
 
-    def _judged(
-        self, step: int, prompts: list[Prompt], engine: Engine, metrics: dict[str, float]
-    ) -> list[list[_Judged]]:
-        """Each prompt's group, on every rank. Whatever stops one rank is raised on all."""
-        known = self.references
-        references = self.world.once(lambda: known.of(step)) if known else [None] * len(prompts)
-        policy = self.policy(engine)
-        groups = self.world.share(list(zip(prompts, references, strict=True)), partial(self._roll_out, policy))
-        everyone = [each for group in groups for each in group]
+    @cached_property
+    def _inputs(self) -> RolloutInputs:
+        """Made in the first step, since a checkpoint may set the position before that."""
+        stream = PromptStream(self.prompts, self._first_step, self.position, self.backlog)
+        return RolloutInputs(stream, self.rewards, self.references, self._overdue)
+
+    @cached_property
+    def _queue(self) -> RolloutQueue:
+        assert self.servers
+        self._open.callback((queue := RolloutQueue(self._inputs, self.servers)).close)
+        return queue
+
+    def _overdue(self) -> bool:
+        if self.signalled():
+            self._deadline = min(self._deadline, time.monotonic() + GRACE_SECONDS)
+        return time.monotonic() >= self._deadline
+
+    def _batch(self, step: int, engine: Engine, metrics: dict[str, float]) -> StepGroups:
+        """The step's groups, on every rank. Whatever stops one rank is raised on all."""
+        started, policy = time.perf_counter(), self.policy(engine)
+        sent = time.perf_counter()
+        if self.served:
+            metrics["send_seconds"], taken = sent - started, list[StepGroups]()
+            self.world.once(lambda: taken.append(self._queue.take(step)))
+            (batch,) = self.world.broadcast(taken)
+        else:
+            assert policy
+            batch = sample_in_trainer(self._inputs, policy, step, self.world)
+        metrics["rollout_seconds"] = time.perf_counter() - sent
+        if self.served:
+            metrics["rollout_servers"] = self.world.once(lambda: self.servers.serving if self.servers else 0)
+        return batch
+
+    def _check(self, step: int, everyone: list[Judged], metrics: dict[str, float]) -> None:
+        """Count the requests that failed, and raise if all did."""
         refusals = [each.sampled.error for each in everyone if each.sampled.error]
         if len(refusals) == len(everyone):
             raise UserError(f"the rollout server refused every request of step {step} ({refusals[0]})")
-        if self.settings.server.urls:
+        if self.served:
             metrics["rollout_failures"] = len(refusals)
         if refusals:
             self._warn(
                 "refused", f"a rollout was refused ({refusals[0]}). It is left out, and counted in rollout_failures"
             )
         if any(each.reward.failed for each in everyone):
-            reasons = sum(self.world.gather(self.judge.failures), Counter())
+            reasons = sum(self.world.gather(self.judge.failures.copy()), Counter())
             reason = next(iter(reasons.most_common(1)), (f"{self.settings.reward} returned None",))[0]
             asked = [each.reward.failed for each in everyone if each.tagged]
             if all(asked) and len(asked) >= self.settings.group_size:
                 self.world.once(self._forget_verdicts)  # or a repaired judge would never be asked
                 raise UserError(f"all {len(asked):,} judgements of step {step} failed ({reason}). Check the judge")
             self._warn("failed", f"a judgement failed ({reason}). It earns 0, and is counted in judge_failures")
-        return [[each for each in group if not each.sampled.error] for group in groups]
 
-    def policy(self, engine: Engine) -> Generator:
-        """A generator with the engine's present weights."""
-        if not self.servers:
-            return EngineGenerator(engine, self.prompts.renderer, self.prompts.reasoning)
-        send_weights(engine, self.servers, self._weights)
-        return self.servers
-
-    def _roll_out(self, policy: Generator, work: list[tuple[Prompt, str | None]]) -> list[list[_Judged]]:
-        size = self.settings.group_size
-        requests = [self.prompts.request(prompt, member) for prompt, _ in work for member in range(size)]
-        pending = {}
-        for index, sampled in policy.generate(requests):
-            prompt, reference = work[index // size]
-            case = self.prompts.case(prompt, sampled.tokens)
-            pending[index] = sampled, case.prediction is not None, self.rewards.start(case, reference)
-        judged = [_Judged(sampled, tagged, wait()) for _, (sampled, tagged, wait) in sorted(pending.items())]
-        return [judged[start : start + size] for start in range(0, len(judged), size)]
-
-    def _gap(self, minibatches: list[list[list[Rollout]]], engine: Engine) -> dict[str, float]:
-        """How far a server's log-probs are from the trainer's, which shows both rounding and stale weights."""
-        if not self.servers:
-            return {}
-        temperature = self.settings.temperature if self.servers.scales_logprobs else 1.0
-        gaps = []
+    def _compare(self, minibatches: list[list[list[Rollout]]], engine: Engine) -> dict[str, float]:
+        """Measure how far the servers' log-probs are from the trainer's. Overlapped rollouts get weights from that."""
+        settings, gaps = self.settings, list[Tensor]()
+        temperature = settings.temperature if self._scaled else 1.0
         for minibatch in minibatches:
-            rollouts = [rollout for group in minibatch for rollout in group]
-            ours: Sequence[Tensor] = [each.old_logprobs for each in rollouts if each.old_logprobs is not None]
-            if not ours or temperature != self.settings.temperature:
-                ours = [each for group in engine.logprobs(minibatch, temperature) for each in group]
-            gaps += [own - torch.tensor(rollout.drawn) for own, rollout in zip(ours, rollouts, strict=True)]
-        gap = torch.cat(gaps).abs()
+            ours: Sequence[Sequence[Tensor]] = [
+                [each.old_logprobs for each in group if each.old_logprobs is not None] for group in minibatch
+            ]
+            if not ours[0] or temperature != settings.temperature:
+                ours = engine.logprobs(minibatch, temperature)
+            for group, own in zip(minibatch, ours, strict=True):
+                drifts = [each - torch.tensor(rollout.drawn) for each, rollout in zip(own, group, strict=True)]
+                gaps += drifts
+                if settings.overlaps:
+                    weights = (drift.exp().clamp(max=settings.importance_cap) for drift in drifts)
+                    group[:] = [replace(rollout, weights=each) for rollout, each in zip(group, weights, strict=True)]
+        ratios, gap = torch.cat(gaps).exp(), torch.cat(gaps).abs()
         if gap.mean() > _LARGE_GAP:
-            self._warn("gap", f"logprob_gap is {gap.mean():.2f}. The rollout server may not be loading the new weights")
-        return {"logprob_gap": gap.mean().item(), "logprob_gap_max": gap.max().item()}
+            lag = "Rollouts may lag too far for this learning rate, or the" if settings.overlaps else "The"
+            self._warn(
+                "gap", f"logprob_gap is {gap.mean():.2f}. {lag} rollout server may not be loading the new weights"
+            )
+        figures = {"logprob_gap": gap.mean().item(), "logprob_gap_max": gap.max().item()}
+        if settings.overlaps:
+            figures["importance_truncated"] = (ratios > settings.importance_cap).float().mean().item()
+        return figures
 
     def _warn(self, kind: str, message: str) -> None:
         """Once for each kind. The metrics have the rest."""
@@ -183,16 +220,16 @@ def _delete(files: list[Path]) -> None:
         file.unlink(missing_ok=True)
 
 
-def _rollouts(prompt: Prompt, group: list[_Judged]) -> list[Rollout]:
-    rewards = [each.reward.value for each in group]
-    gains = advantages(rewards) if len(set(rewards)) > 1 else [0.0] * len(group)
+def _rollouts(group: Group) -> list[Rollout]:
+    rewards = [each.reward.value for each in group.answered]
+    gains = advantages(rewards) if group.teaches else [0.0] * len(rewards)
     return [
-        replace(Rollout.completing(prompt.tokens, each.sampled.tokens), advantage=gain, drawn=each.sampled.logprobs)
-        for each, gain in zip(group, gains, strict=True)
+        replace(Rollout.completing(group.prompt, each.sampled.tokens), advantage=gain, drawn=each.sampled.logprobs)
+        for each, gain in zip(group.answered, gains, strict=True)
     ]
 
 
-def _figures(judged: list[_Judged]) -> dict[str, float]:
+def _figures(judged: list[Judged]) -> dict[str, float]:
     marked = [each.reward.marks for each in judged if each.reward.marks]
     return {
         "reward": fmean(each.reward.value for each in judged),

@@ -1,0 +1,57 @@
+"""Sharing requests between rollout servers that are busy or lost."""
+
+import json
+import threading
+
+from nextstate.inference import rollout_servers
+from nextstate.inference.generator import GenerationRequest
+from nextstate.inference.rollout_servers import RolloutServers
+from tests.chat_server import HANG, ChatServer, Raw
+from tests.serving.servers import until
+
+REPLY = Raw(
+    200, json.dumps({"choices": [{"finish_reason": "stop", "token_ids": [3], "logprobs": {"token_logprobs": [-1]}}]})
+)
+
+
+def asked(token):
+    return GenerationRequest((), 4, tokens=[token])
+
+
+def test_a_server_whose_every_slot_is_taken_can_still_be_paused_and_resumed(tmp_path):
+    resumed, waiting = threading.Event(), []
+
+    def route(path, _):
+        if path == "/resume":
+            resumed.set()
+        elif path == "/v1/completions":
+            waiting.append(path)
+            resumed.wait(60)
+        return REPLY
+
+    with ChatServer(None) as server, RolloutServers("vllm", [server.url], (), 40, 60) as servers:
+        server.route = route
+        servers.load(tmp_path, pause=False)
+        calls = [servers.submit(asked(token)) for token in range(44)]
+        until(lambda: len(waiting) >= 40)
+        assert (len(waiting), servers.has_room(1)) == (40, False)
+        servers.load(tmp_path, pause=True)
+        assert [call.result().tokens for call in calls] == [[3]] * 44
+
+
+def test_a_silent_server_is_noticed_and_a_failed_ones_requests_move(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(rollout_servers, "_WATCH_SECONDS", 0.05)
+    with ChatServer(None) as lost, ChatServer(None) as sound:
+        lost.route = sound.route = lambda *_: REPLY
+        with RolloutServers("vllm", [lost.url], (), 8, 3600) as servers:
+            servers.load(tmp_path, pause=False)
+            lost.route = lambda *_: HANG
+            assert "failed 3 health checks" in str(servers.submit(asked(1)).exception())
+        monkeypatch.setattr(rollout_servers, "_WATCH_SECONDS", 3600)
+        lost.route = sound.route
+        with RolloutServers("vllm", [lost.url, sound.url], (), 8, 3600) as servers:
+            servers.load(tmp_path, pause=False)
+            lost.route = lambda _, body: HANG if body["seed"] else Raw(404)
+            hanging = servers.submit(GenerationRequest((), 4, seed=1, tokens=[1]))
+            assert servers.submit(asked(1)).result().tokens == hanging.result().tokens == [3]
+    assert "going on with 1 of 2 servers" in capsys.readouterr().err
