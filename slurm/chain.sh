@@ -4,15 +4,17 @@ set -euo pipefail
 
 usage() {
     cat <<END
-usage: $0 RECIPE... --out DIR [--set KEY=VALUE]... [--shards N] [--JOBS 'SBATCH OPTIONS']... [--dry-run] [--no-plan]
+usage: $0 RECIPE... --out DIR [--set KEY=VALUE]... [--shards N] [--only JOB] [--JOBS 'SBATCH OPTIONS']... [--dry-run] [--no-plan]
 
   --shards N   array tasks that prepare the data (default 8)
+  --only JOB   submit just prepare, cpt, sft, gspo or evaluate
   --JOBS       --all, --train (the three stages), --prepare, --cpt, --sft, --gspo or --evaluate.
                The more specific one wins, as in: --all '--account=lab' --train '--nodes=8' --gspo '--nodes=16'
   --dry-run    run the plan and print the sbatch commands, but submit nothing
   --no-plan    submit without the plan
 
-First runs "nextstate plan --check" for the GPUs that the jobs ask for, and submits nothing if that fails.
+A stage asks for the GPUs of its recipe's plan.ranks, rollout servers and judge, unless you give it --nodes.
+First runs "nextstate plan --check" for those GPUs, and submits nothing if that fails.
 Prints each job's name and id. Logs go to DIR/slurm. Run it again to resume.
 END
 }
@@ -30,11 +32,11 @@ while (($#)); do
     -h | --help) usage && exit ;;
     --dry-run) dry=yes ;;
     --no-plan) planned= ;;
-    --out | --shards | --set | --all | --train | --prepare | --cpt | --sft | --gspo | --evaluate)
+    --out | --shards | --only | --set | --all | --train | --prepare | --cpt | --sft | --gspo | --evaluate)
         (($# > 1)) || fail "$1 needs a value"
         case $1 in
         --set) arguments+=("$1" "$2") ;;
-        --out | --shards) options[${1#--}]=$2 ;;
+        --out | --shards | --only) options[${1#--}]=$2 ;;
         *) options[${1#--}]+=" $2" ;;
         esac
         shift
@@ -46,44 +48,51 @@ while (($#)); do
 done
 ((recipes)) && [[ ${options[out]-} ]] || fail "give a recipe and --out DIR; see --help"
 [[ ${options[shards]} =~ ^[1-9][0-9]*$ ]] || fail "--shards takes a positive whole number"
+[[ ${options[only]-} =~ ^(|prepare|cpt|sft|gspo|evaluate)$ ]] || fail "--only takes prepare, cpt, sft, gspo or evaluate"
 [[ $dry ]] || command -v sbatch >/dev/null || fail "sbatch is not on PATH. Run this on a login node of the cluster"
 command -v nextstate >/dev/null || fail "nextstate is not on PATH. Activate its virtual environment; the jobs inherit it"
 
 # sbatch runs a copy of a job file, which cannot tell where common.sh is.
 NEXTSTATE_SLURM=$(cd "$(dirname "$0")" && pwd)
-export NEXTSTATE_SLURM
+export NEXTSTATE_SLURM NEXTSTATE_SIZED=yes
 logs=${options[out]}/slurm
 
-# ranks STAGE: nodes times GPUs a node, from the job file and then the options. Prints nothing if that is not plain.
-ranks() {
-    local words nodes= gpus= total=
-    read -ra words <<<"$(sed -n 's/^#SBATCH //p' "$NEXTSTATE_SLURM/$1.sbatch" | tr '\n' ' ') ${options[all]-} ${options[train]-} ${options[$1]-}"
+# size STAGE: add the recipe's nodes and GPUs to the stage's options, as far as those leave them open, and note its ranks.
+size() {
+    local stage=$1 words asked= gpus= total= layout
+    read -ra words <<<"${options[all]-} ${options[train]-} ${options[$stage]-}"
     set -- "${words[@]}"
     while (($#)); do
         [[ $1 != --*=* ]] || set -- "${1%%=*}" "${1#*=}" "${@:2}"
         [[ $1 != -[NG]?* ]] || set -- "${1:0:2}" "${1:2}" "${@:2}"
         case $1 in
-        -N | --nodes) nodes=${2-} ;;
+        -N | --nodes) asked=${2-} ;;
         -G | --gpus) total=${2-} ;;
         --gpus-per-node) gpus=${2-} ;;
         --gres) [[ ${2-} != gpu:* ]] || gpus=$2 ;;
         esac
         shift
     done
-    nodes=${nodes%%-*} gpus=${gpus##*:} total=${total##*:}
-    if [[ $total =~ ^[1-9][0-9]*$ ]]; then
-        echo "$total"
-    elif [[ "$nodes $gpus" =~ ^[1-9][0-9]*\ [1-9][0-9]*$ ]]; then
-        echo $((nodes * gpus))
+    asked=${asked%%-*} gpus=${gpus##*:} total=${total##*:}
+    # If nothing is to be checked, a faulty recipe is left for the jobs to report.
+    layout=$(nextstate job "${arguments[@]}" --out "${options[out]}" --stage "$stage" \
+        ${asked:+--training-nodes "$asked"} ${gpus:+--gpus-per-node "$gpus"}) || { [[ ! $planned ]] && return || exit; }
+    eval "$layout"
+    if [[ $total ]]; then
+        ((${#servers[@]} == 0)) || fail "$stage starts servers, so give it --nodes and --gpus-per-node, not --gpus"
+        hardware+=(--set "plan.stage_ranks.$stage=$total")
+        return
     fi
+    [[ $asked == "$nodes" ]] || options[$stage]+=" --nodes=$nodes"
+    [[ $gpus ]] || options[$stage]+=" --gpus-per-node=$gpus_per_node"
+    hardware+=(--set "plan.stage_ranks.$stage=$((training_nodes * ranks_per_node))")
 }
 
+hardware=()
+for stage in cpt sft gspo; do
+    size "$stage"
+done
 if [[ $planned ]]; then
-    hardware=()
-    for stage in cpt sft gspo; do
-        count=$(ranks "$stage")
-        [[ -z $count ]] || hardware+=(--set "plan.stage_ranks.$stage=$count")
-    done
     nextstate plan "${arguments[@]}" "${hardware[@]}" --out "${options[out]}" --check >&2 ||
         fail "the plan failed, so nothing was submitted. To submit all the same, add --no-plan"
 fi
@@ -93,6 +102,7 @@ jobs=()
 # submit NAME FILE GROUP [SBATCH OPTION]...
 submit() {
     local name=$1 file=$2 group=$3 id given after=()
+    [[ ${options[only]:-$file} == "$file" ]] || return 0
     read -ra given <<<"${options[all]-} ${options[$group]-} ${options[$file]-}"
     ((${#jobs[@]} == 0)) || after=(--dependency="afterok:${jobs[-1]}" --kill-on-invalid-dep=yes)
     local command=(sbatch --parsable --job-name="nextstate-$name" --output="$logs/$name-%j.log" "${given[@]}" "${after[@]}"

@@ -1,8 +1,8 @@
 #!/bin/bash
 # Continued pre-training. The warning signal must leave time for one step and one checkpoint.
-#     sbatch slurm/cpt.sbatch RECIPE... --out DIR [--set KEY=VALUE]...
+#     slurm/chain.sh --only cpt RECIPE... --out DIR      asks for the GPUs that the recipe plans
+#     sbatch --nodes=N slurm/cpt.sbatch RECIPE... --out DIR [--set KEY=VALUE]...
 #SBATCH --job-name=nextstate-cpt
-#SBATCH --nodes=4
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
 #SBATCH --mem=0

@@ -1,8 +1,9 @@
 #!/bin/bash
-# GSPO. The warning signal comes earlier than in the other stages, since a step includes its rollouts.
-#     sbatch slurm/gspo.sbatch RECIPE... --out DIR [--set KEY=VALUE]...
+# GSPO, with the recipe's rollout servers and judge. The warning signal comes earlier than in the other stages: long
+# rollouts are given up, but a step's updates and a validation are finished first.
+#     slurm/chain.sh --only gspo RECIPE... --out DIR      asks for the GPUs that the recipe plans
+#     sbatch --nodes=N slurm/gspo.sbatch RECIPE... --out DIR [--set KEY=VALUE]...
 #SBATCH --job-name=nextstate-gspo
-#SBATCH --nodes=4
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
 #SBATCH --mem=0

@@ -1,8 +1,8 @@
 #!/bin/bash
 # Supervised fine-tuning. The warning signal must leave time for one step and one checkpoint.
-#     sbatch slurm/sft.sbatch RECIPE... --out DIR [--set KEY=VALUE]...
+#     slurm/chain.sh --only sft RECIPE... --out DIR      asks for the GPUs that the recipe plans
+#     sbatch --nodes=N slurm/sft.sbatch RECIPE... --out DIR [--set KEY=VALUE]...
 #SBATCH --job-name=nextstate-sft
-#SBATCH --nodes=4
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
 #SBATCH --mem=0

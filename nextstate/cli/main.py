@@ -11,7 +11,7 @@ from nextstate.cli.import_logs import import_logs, proxy
 from nextstate.cli.inspect import inspect
 from nextstate.cli.record import export, record, scale, world
 from nextstate.cli.simulate import serve, simulate, train_agent
-from nextstate.cli.training import ablate, convert, doctor, plan, prepare, run, train
+from nextstate.cli.training import ablate, convert, doctor, job, plan, prepare, run, train
 from nextstate.errors import Interrupted, UserError
 from nextstate.machine import wait_briefly_for_threads
 from nextstate.progress import notice
@@ -37,6 +37,7 @@ app.command()(export)
 app.command()(train_agent)
 app.command(context_settings={"allow_extra_args": True})(convert)
 app.command()(plan)
+app.command()(job)
 app.command()(doctor)
 
 

@@ -75,6 +75,21 @@ def plan(
     show_plan(recipe, out, as_json, check)
 
 
+def job(
+    recipes: Recipes,
+    stage: Annotated[StageName, typer.Option(help="The stage that the job trains.")],
+    out: Out,
+    settings: Set = None,
+    gpus_per_node: Annotated[int | None, typer.Option(min=1, help="Default: up to 8.")] = None,
+    nodes: Annotated[int | None, typer.Option(min=1, help="The nodes that a running job has.")] = None,
+    training_nodes: Annotated[int | None, typer.Option(min=1, help="Default: enough for plan.ranks.")] = None,
+) -> None:
+    """Print a Slurm job's nodes, trainers and servers as bash variables, for the scripts in slurm/."""
+    from nextstate.runs.job import show_job
+
+    show_job(load_recipe(recipes, settings or []), stage, out, gpus_per_node, nodes, training_nodes)
+
+
 def ablate(
     recipes: Recipes,
     out: Annotated[Path, typer.Option(help="The folder for the runs and ablations.json.", file_okay=False)],

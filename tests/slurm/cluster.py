@@ -11,7 +11,7 @@ import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "srun", "scontrol", "unshare", "nsenter", "ip")
+PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "srun", "scontrol", "unshare", "nsenter", "ip", "curl")
 HANG_SECONDS = 900
 
 _CONFIGURATION = """
@@ -37,7 +37,7 @@ PreemptMode=REQUEUE
 KillWait=300
 MessageTimeout=60
 MinJobAge=86400
-NodeName={host} NodeAddr=127.0.0.1 CPUs=32 RealMemory=256000 Gres=gpu:2
+NodeName={host} NodeAddr=127.0.0.1 CPUs=32 RealMemory=256000 Gres=gpu:3
 PartitionName=main Nodes=ALL Default=YES GraceTime=600
 PartitionName=urgent Nodes=ALL PriorityTier=2
 """
@@ -91,9 +91,9 @@ def one_node():
         (folder / "slurm.conf").write_text(
             _CONFIGURATION.format(host=socket.gethostname().split(".")[0], folder=folder)
         )
-        for number in range(2):
+        for number in range(3):
             os.mkfifo(folder / f"gpu{number}")
-        (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-1] Flags=no_gpu_env\n")
+        (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-2] Flags=no_gpu_env\n")
         environment = {key: value for key, value in os.environ.items() if not key.startswith(("SLURM", "SBATCH"))} | {
             "SLURM_CONF": str(folder / "slurm.conf"),
             "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",

@@ -1,12 +1,17 @@
-"""The job files, as shipped, on a real Slurm with one node. Its two GPUs are fake, so the ranks run on the CPU."""
+"""The job files, as shipped, on a real Slurm with one node. Its three GPUs are fake, so the ranks run on the CPU."""
 
 import os
+import re
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
+from nextstate.errors import UserError
+from nextstate.runs.job import lay_out
+from nextstate.runs.recipe import load_recipe
 from tests.conftest import _unavailable
 from tests.runs import metrics, small_recipe, small_settings, train_alone
 from tests.slurm.cluster import PROGRAMS, one_node, wait_for
@@ -91,6 +96,40 @@ def test_preemption_saves_and_requeues_and_scancel_only_saves(cluster, corpus, t
     assert [line["step"] for line in metrics(tmp_path, "cpt")] == list(range(1, second + 1))
 
 
+def submit_gspo(cluster, corpus, base_run, out, *settings):
+    """The recipe alone decides the job's size."""
+    served = [f"model.init={base_run}", "cpt.steps=0", "sft.steps=0", "gspo.server={kind='nextstate', count=1}"]
+    arguments = ["smoke", *overlay(corpus, *served, *settings), "--out", out, "--only=gspo", "--no-plan"]
+    return cluster.run(SLURM / "chain.sh", *arguments).stdout.split()[1]
+
+
+def test_gspo_runs_with_the_rollout_server_and_the_judge_that_its_job_starts(cluster, corpus, base_run, tmp_path):
+    judge = f"judge.command=python {shlex.quote(str(Path(__file__).with_name('judge.py')))}"
+    settings = ["judge={model='j', gpus=1}", judge, "gspo.staleness=1", "gspo.server.transfer=direct"]
+    job = submit_gspo(cluster, corpus, base_run, tmp_path, *settings)
+    wait_for(lambda: not cluster.queue())
+    assert (cluster.job(job)["JobState"], cluster.job(job)["TresPerNode"][-5:]) == ("COMPLETED", "gpu:3"), logs(
+        tmp_path / "slurm"
+    )
+    lines = metrics(tmp_path, "gspo")
+    assert [(line["step"], line["ranks"], line["rollout_servers"]) for line in lines] == [
+        (n, 1, 1) for n in (1, 2, 3, 4)
+    ]
+    assert max(line["staleness"] for line in lines) == 1
+    assert lines[0]["judge_tokens"] > 0 == lines[0]["judge_failures"]
+    for url in re.findall(r"Starting the \w+ server (\S+)", logs(tmp_path / "slurm")):
+        assert cluster.run("curl", f"{url}/health", check=False).returncode == 7  # nothing listens any more
+
+
+def test_a_server_that_cannot_start_fails_the_job_with_its_own_words(cluster, corpus, base_run, tmp_path):
+    job = submit_gspo(cluster, corpus, base_run, tmp_path, 'gspo.server.command=echo "no room for $MODEL"; exit 3')
+    wait_for(lambda: not cluster.queue())
+    said = (tmp_path / f"slurm/gspo-{job}.log").read_text()
+    assert cluster.job(job)["JobState"] == "FAILED"
+    assert f"no room for {base_run}/sft/model" in said
+    assert "stopped before it was ready" in said
+
+
 def test_a_failed_job_cancels_the_rest_of_the_chain(cluster, tmp_path):
     printed = cluster.run(
         SLURM / "chain.sh", "nonesuch", "--no-plan", "--out", tmp_path, "--shards=1", "--train", " ".join(ONE_NODE)
@@ -131,6 +170,39 @@ def test_a_dry_run_plans_for_the_gpus_that_are_asked_for_and_writes_nothing(corp
     done = dry_run(*arguments, "--gspo", "--nodes 3")
     assert (done.returncode, done.stdout) == (1, "")
     assert "needs a multiple of 4 ranks, and this run has 6" in done.stderr
+
+
+def test_the_jobs_ask_for_the_gpus_of_their_recipe(tmp_path):
+    commands = dry_run("35b-a3b", "--set", "judge.model=j", "--no-plan", "--out", tmp_path, "--sft", "--nodes=4").stdout
+    asked = {
+        name: int(nodes) for name, nodes in re.findall(r"nextstate-(\w+) .*--nodes=(\d+) --gpus-per-node=8", commands)
+    }
+    assert {name: asked[name] for name in ("cpt", "sft", "gspo")} == {"cpt": 8, "sft": 4, "gspo": 8 + 4 + 1}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings", "trainers"),
+    [
+        ("397b-a17b", ["judge.model=j"], 512),
+        ("35b-a3b", ["gspo.server={count=5, gpus=3}"], 64),
+        ("35b-a3b", ["plan.ranks=4", "gspo.server={count=2, gpus=2}"], 4),
+        ("35b-a3b", ["plan.ranks=4", "gspo.server={count=3, gpus=2}"], 4),
+    ],
+)
+def test_every_process_of_a_job_has_gpus_of_its_own(recipe, settings, trainers):
+    layout = lay_out(recipe := load_recipe([recipe], settings), "gspo")
+    taken = [(node, gpu) for node in range(layout.training_nodes) for gpu in range(layout.ranks_per_node)]
+    assert len(taken) == trainers
+    for each in layout.servers:
+        nodes, gpus = range(each.node, each.node + each.nodes), range(each.gpu, each.gpu + each.gpus // each.nodes)
+        taken += [(node, gpu) for node in nodes for gpu in gpus]
+    server = recipe.gspo.server
+    assert len(set(taken)) == trainers + server.count * server.gpus + (8 if recipe.judge.model else 0)
+    assert max(node for node, _ in taken) == layout.nodes - 1
+    assert max(gpu for _, gpu in taken) < layout.gpus_per_node == 8
+    assert lay_out(recipe, "gspo", 8, layout.nodes) == layout  # the running job finds the same
+    with pytest.raises(UserError, match="leaves none"):
+        lay_out(recipe, "gspo", 4, nodes=1)
 
 
 @pytest.mark.parametrize(
