@@ -92,8 +92,13 @@ class TorchGroup(WeightGroup):
         self._store, self._device = store, device
 
     def broadcast(self, tensors: list[Tensor]) -> None:
-        for work in [self._group.broadcast([tensor], dist.BroadcastOptions()) for tensor in tensors]:
-            work.wait()
+        # Freeing a gloo group waits for its work. Held here, it cannot block a `close` on another thread.
+        group = self._group
+        try:
+            for tensor in tensors:
+                group.broadcast([tensor], dist.BroadcastOptions()).wait()
+        finally:
+            del group  # or an error's traceback would keep its sockets open
         if self._device.type == "cuda":
             torch.cuda.synchronize(self._device)
 

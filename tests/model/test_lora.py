@@ -83,10 +83,13 @@ def test_unmerged_experts_equal_merged_ones(tokens):
     assert gate_up.suits(4 * tokens) == down.suits(4 * tokens) == (tokens == 3)
     expected = routed_experts_reference(*inputs, gate_up.merged(), down.merged())
     torch.testing.assert_close(routed_experts(*inputs, gate_up, down), expected, atol=1e-4, rtol=1e-4)
+    rounded = [LowRank(each.base.bfloat16(), each.a.bfloat16(), each.b.bfloat16(), 0.5) for each in (gate_up, down)]
+    error = routed_experts(inputs[0].bfloat16(), inputs[1], inputs[2].bfloat16(), *rounded) - expected
+    assert error.norm() <= 0.02 * expected.norm()
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 0), (torch.bfloat16, 0.1)])
-def test_sampling_does_not_merge_for_every_token(run, monkeypatch, dtype, tolerance):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_sampling_does_not_merge_for_every_token(run, monkeypatch, dtype):
     model, merges, real = materialize(open_weights(run / "gspo/model"), torch.device("cpu"), dtype), [], LowRank.merged
     monkeypatch.setattr(LowRank, "merged", lambda each: (merges.append(each), real(each))[1])
 
@@ -97,8 +100,9 @@ def test_sampling_does_not_merge_for_every_token(run, monkeypatch, dtype, tolera
 
     expected = sample()
     with lora.sampling(model):
-        assert sample() == pytest.approx(expected, abs=tolerance)
-    assert len(merges) == (4 if dtype == torch.float32 else 0)  # two matrices in each of two layers
+        sampled = sample()
+    # In fp32, two matrices in each of two layers. In bf16 the paths round differently, and the kernel's test decides.
+    assert (len(merges), sampled) == (4, expected) if dtype == torch.float32 else not merges
     assert (sample(), len(merges) > 20) == (expected, True)
 
 
