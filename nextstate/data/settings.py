@@ -54,7 +54,7 @@ class DataSettings(Settings):
     vocab_size: int = Field(8192, ge=300)
     """The most tokens in the tokenizer that is trained for a model that starts from scratch."""
     word_pieces: NonNegativeInt | None = None
-    """For short shell sessions: a tokenizer made for copying, with this many pieces of words. 0 turns that off."""
+    """Train a tokenizer made for copying, with this many pieces of words. 0 turns that off."""
     max_tokens: int = Field(32768, ge=16)
     """A longer trajectory keeps its opening turns that fit. A longer knowledge document is split."""
     loss_mask: bool = True

@@ -18,7 +18,8 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_token
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from nextstate.data.markup import END_OBSERVATION, END_THINK, OBSERVATION, THINK
-from nextstate.data.messages import Messages, Template
+from nextstate.data.messages import LOGGED, Messages, Template
+from nextstate.data.pools import task_hash
 from nextstate.data.reasoning import rule_written
 from nextstate.data.shell_phrases import ESCAPES, is_shell, shell_phrases, typed_words
 from nextstate.data.system_prompt import for_cpt, for_sft
@@ -29,6 +30,9 @@ from nextstate.progress import notice
 _END = "<|end|>"
 _CONTROL = [_END, "<|system|>", "<|user|>", "<|assistant|>"]
 _TAGS = [THINK, END_THINK, OBSERVATION, END_OBSERVATION]
+_LOGGED_TAGS = ["<action>", "</action><observation>", "</observation>"]
+# A number, or the text of a JSON value other than a tool's name.
+_VALUE = re.compile(r'\d+|(?<=": ")(?<!^\{"name": ")(?:[^"\\]|\\.)+')
 _BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
 # A domain whose turns have more characters than this, on average, shows screens or documents.
 _LONG_TURN = 150
@@ -61,7 +65,7 @@ def train_tokenizer(
     if word_pieces:
         if is_shell(sample) and not _has_long_turns(sample):
             return _for_shell(sample, vocab_size, template, word_pieces)
-        notice("data.word_pieces is for short shell sessions, so this data gets the usual tokenizer")
+        return _for_copying(sample, vocab_size, template, word_pieces)
     wordings = cycle(map(Messages, (for_cpt(template), template, *for_sft(template))))
     domains: dict[str, list[Trajectory]] = defaultdict(list)
     for trajectory in sample:
@@ -100,6 +104,22 @@ def _for_shell(
     fixed = 256 + len(_CONTROL) + len(_TAGS) + len({*phrases, *ESCAPES})
     splitter = _splitter(phrases, before_units=ESCAPES)
     return _trained(words, max(fixed, min(vocab_size, fixed + word_pieces)), [], phrases + ESCAPES, splitter)
+
+
+def _for_copying(
+    sample: Sequence[Trajectory], vocab_size: int, template: Template, word_pieces: int
+) -> PreTrainedTokenizerFast:
+    """Passages that many tasks share, and that hold no value. A value is then the same tokens wherever it stands."""
+    messages, texts = Messages(template), list[str]()
+    tasks = defaultdict[int, list[str]](list)
+    for trajectory in sample:
+        own = [text for turn in trajectory.turns for text in (messages.user(turn), turn.observation)]
+        texts += dict.fromkeys(own := [messages.system(trajectory), *map(messages.markup.escape, own)])
+        tasks[task_hash(trajectory)] += [part for text in own for part in _VALUE.split(text)]
+    room = min(vocab_size // 2, (vocab_size - 300) * 3 // 4)
+    passages = [LOGGED, *_LOGGED_TAGS, *stock_passages(list(tasks.values()), most=max(0, room - 1 - len(_LOGGED_TAGS)))]
+    size = min(vocab_size, 256 + len(_CONTROL) + len(_TAGS) + len(set(passages)) + word_pieces)
+    return _trained(texts, size, [], passages, _splitter(passages))
 
 
 def _trained(
@@ -180,7 +200,7 @@ def common_runs(texts: Sequence[str], turns: int, most: int) -> list[str]:
 def stock_passages(trajectories: Sequence[Sequence[str]], most: int) -> list[str]:
     """For long texts, where a whole run seldom recurs: the longest passages that many trajectories hold.
 
-    Each trajectory is given as its texts. They are cut greedily from the left, as the tokenizer will cut them.
+    Each trajectory, or each task, is given as its texts. They are cut greedily from the left, as the tokenizer will cut them.
     """
     units: list[str] = []
     owners: list[int] = []

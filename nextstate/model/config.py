@@ -197,6 +197,8 @@ class ModelSettings(Settings):
     """A Hugging Face folder, a hub id, a run folder or a checkpoint to start from. Empty starts from scratch."""
     shape: ModelConfig = ModelConfig()
     """For a model from scratch, under the names of Qwen3.5's `config.json`. The tokenizer decides `vocab_size`."""
+    copying: bool = False
+    """Start a model from scratch with weights that already copy from the context. `init` overrides it."""
     lora_rank: NonNegativeInt = 0
     """Train LoRA adapters of this rank, on the linear layers and on every expert. 0 trains all weights."""
     lora_alpha: PositiveFloat = 32

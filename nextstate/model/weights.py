@@ -23,6 +23,7 @@ from torch import Tensor
 from nextstate.errors import UserError
 from nextstate.model import tensor_files
 from nextstate.model.config import ModelConfig
+from nextstate.model.copying import CopyingCircuit
 from nextstate.model.tensor_files import INDEX, TensorFiles, name_model_files, write_files
 from nextstate.progress import progress
 
@@ -184,11 +185,14 @@ class Pretrained(Weights):
 class Initial(Weights):
     """Random initial weights. They depend on the seed alone, not on how the model is sharded."""
 
-    def __init__(self, config: ModelConfig, seed: int, end_token: int | None = None):
+    def __init__(self, config: ModelConfig, seed: int, end_token: int | None = None, copying: bool = False):
+        self._circuit = CopyingCircuit(config) if copying else None
         self.config = config.to_hugging_face() | {"eos_token_id": end_token}
         self._deviation, self._seed = config.initializer_range, seed
 
     def read(self, name: str, shape: tuple[int, ...], rows: slice = slice(None)) -> Tensor:
+        if self._circuit and name == "lm_head.weight":
+            name = "model.embed_tokens.weight"
         generator = torch.Generator().manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
         tensor = torch.empty(shape)
         if name.endswith("linear_attn.norm.weight"):
@@ -204,4 +208,6 @@ class Initial(Weights):
             tensor.uniform_(-(shape[-1] ** -0.5), shape[-1] ** -0.5, generator=generator)
         else:
             tensor.normal_(0, self._deviation, generator=generator)
+        if self._circuit:
+            self._circuit.write(name, tensor)
         return tensor[rows]

@@ -296,7 +296,7 @@ def _from_scratch(recipe: Recipe, renderer: Renderer) -> Weights:
     if not recipe.model.shape.states_context:
         logged = (recipe.grounding.log_tokens or 0) if recipe.grounding.enabled else 0
         shape = shape.model_copy(update={"max_position_embeddings": recipe.data.max_tokens + logged})
-    return Initial(shape, recipe.seed, renderer.tokenizer.eos_token_id)
+    return Initial(shape, recipe.seed, renderer.tokenizer.eos_token_id, recipe.model.copying)
 
 
 def _pretrained(recipe: Recipe, start: Path, stage_folder: Path) -> Weights:

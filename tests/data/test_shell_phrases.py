@@ -1,11 +1,12 @@
 """The tokenizer for short shell sessions."""
 
+import json
 from importlib.resources import files
 from itertools import islice
 
 import pytest
 
-from nextstate.data.actions import command_action
+from nextstate.data.actions import command_action, tool_action
 from nextstate.data.rendering import Renderer
 from nextstate.data.tokenizer import load_tokenizer, train_tokenizer
 from nextstate.data.trajectory import Trajectory, Turn, read_trajectories
@@ -40,12 +41,16 @@ def test_boilerplate_takes_few_tokens_and_any_text_comes_back(renderer):
     assert renderer.decode(renderer.encode(text)) == text
 
 
-@pytest.mark.parametrize(
-    "turn",
-    [Turn(action='{"name": "add"}', observation="3"), Turn(action=command_action("ls"), observation="ab " * 70)],
-)
-def test_other_data_gets_the_usual_tokenizer_and_a_notice(turn, capsys):
-    sample = [Trajectory(id=str(number), domain="terminal", turns=[turn] * 3) for number in range(10)]
-    usual, asked = (train_tokenizer(sample, 500, "compact", word_pieces) for word_pieces in (0, 96))
-    assert asked.get_vocab() == usual.get_vocab()
-    assert "data.word_pieces" in capsys.readouterr().err
+def test_in_tool_calls_a_value_is_the_same_tokens_wherever_it_stands():
+    def episode(number):
+        reply = json.dumps({"owner": "Aarav", "city": "Oslo", "seats": 2})  # the same in every task
+        turns = [Turn(action=tool_action("get_trip", owner="Aarav"), observation=reply)] * 2
+        return Trajectory(id=str(number), domain="mcp", turns=turns)
+
+    tokenizer = train_tokenizer([episode(number) for number in range(10)], 500, "compact", word_pieces=20)
+    action, reply = (
+        [tokenizer.decode([token]) for token in tokenizer.encode(text)]
+        for text in (tool_action("get_trip", owner="Aarav"), episode(0).turns[0].observation)
+    )
+    assert action == ['{"name": "get_trip", "arguments": {"owner": "', "Aarav", '"}}']
+    assert reply == ['{"owner": "', "Aarav", '", "city": "', "Oslo", '", "seats": ', "2", "}"]
