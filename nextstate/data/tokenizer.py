@@ -200,7 +200,7 @@ def common_runs(texts: Sequence[str], turns: int, most: int) -> list[str]:
 def stock_passages(trajectories: Sequence[Sequence[str]], most: int) -> list[str]:
     """For long texts, where a whole run seldom recurs: the longest passages that many trajectories hold.
 
-    Each trajectory, or each task, is given as its texts. They are cut greedily from the left, as the tokenizer will cut them.
+    Each trajectory or task is given as its texts. They are cut greedily from the left, as the tokenizer will cut them.
     """
     units: list[str] = []
     owners: list[int] = []
