@@ -18,17 +18,18 @@ from nextstate.model.language_model import LanguageModel
 
 def documents(bench: Bench) -> Iterator[Result]:
     for count, length in [(1, 8192), (1, 32_768)] if bench.on_gpu else [(2, 2048)]:
-        yield _compare(bench, f"{count} documents of {length:,}", groups(bench, count, 1, 1, length - 1))
+        yield from _compare(bench, f"{count} documents of {length:,}", groups(bench, count, 1, 1, length - 1))
 
 
 def group(bench: Bench) -> Iterator[Result]:
     prompt, completion = group_shape(bench)
-    yield _compare(bench, f"group: {prompt:,} + 8 x {completion:,}", groups(bench, 1, prompt, 8, completion))
+    samples = groups(bench, 1, prompt, 8, completion)
+    yield from _compare(bench, f"group: {prompt:,} + 8 x {completion:,}", samples, public=True)
 
 
 def short_prompt(bench: Bench) -> Iterator[Result]:
     prompt, completion = (256, 2048) if bench.on_gpu else (64, 512)
-    yield _compare(bench, f"group: {prompt:,} + 8 x {completion:,}", groups(bench, 1, prompt, 8, completion))
+    yield from _compare(bench, f"group: {prompt:,} + 8 x {completion:,}", groups(bench, 1, prompt, 8, completion))
 
 
 def smollm2_group(bench: Bench) -> Iterator[Result]:
@@ -89,11 +90,26 @@ def _peer_pass(peer: torch.nn.Module, samples: list[Sample], at_once: int) -> Te
     return torch.cat(parts).detach()
 
 
-def _compare(bench: Bench, case: str, samples: list[Sample]) -> Result:
+def _public_pass(model: LanguageModel, samples: list[Sample]) -> Tensor:
+    """`model.logprobs` also scores the prompt, which the peer is spared."""
+    every = model.logprobs([sample.tokens for sample in samples])
+    logprobs = torch.cat([own[-sample.targets :] for own, sample in zip(every, samples, strict=True)])
+    logprobs.sum().backward()
+    model.zero_grad()
+    return logprobs.detach()
+
+
+def _compare(bench: Bench, case: str, samples: list[Sample], public: bool = False) -> Iterator[Result]:
     """The peer is timed at several micro-batch sizes, and its best counts."""
-    ours, peer = partial(our_pass, bench.ours(), samples), bench.peer()
+    model, peer = bench.ours(), bench.peer()
+    ours = {case: partial(our_pass, model, samples)}
+    if public:
+        ours[f"{case}, by model.logprobs"] = partial(_public_pass, model, samples)
     sizes = [size for size in (1, 2, 8) if size == 1 or size * len(samples[0].tokens) <= 36_000]
     peers = [partial(_peer_pass, peer, samples, size) for size in sizes if size <= len(samples)]
-    difference = bench.agree(case, (ours() - peers[0]()).abs().mean().item())
-    seconds = bench.in_turn(ours, bench.fastest(peers))
-    return Result(case, "transformers", seconds, difference, training_flops(bench.shape, bench.shapes, [samples]))
+    expected = peers[0]()
+    differences = [bench.agree(name, (side() - expected).abs().mean().item()) for name, side in ours.items()]
+    *seconds, theirs = bench.in_turn(*ours.values(), bench.fastest(peers))
+    flops = training_flops(bench.shape, bench.shapes, [samples])
+    for name, own, difference in zip(ours, seconds, differences, strict=True):
+        yield Result(name, "transformers", (own, theirs), difference, flops)
