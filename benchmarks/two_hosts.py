@@ -24,7 +24,9 @@ from safetensors.numpy import load_file
 import nextstate
 from nextstate.data.trajectory import read_trajectories, write_trajectories
 
-STAGES, STEPS, TOLERANCE = ("cpt", "sft", "gspo"), 6, 1e-4
+STAGES, STEPS = ("cpt", "sft", "gspo"), 6
+# The balance loss counts the router's choices, and rounding can turn a tie between two experts.
+TOLERANCES = {"loss": 1e-4, "grad_norm": 1e-4, "reward": 1e-4, "validation_loss": 1e-4, "balance_loss": 1e-3}
 ADDRESSES = ("10.77.0.1", "10.77.0.2")
 LAYOUT = ["parallel.expert=4", "parallel.context=2", "parallel.recompute=selective"]
 SMALL = [
@@ -106,24 +108,28 @@ def logged(run: Path, stage: str) -> list[dict[str, float]]:
 
 def compare(run: Path, expected: Path) -> bool:
     """Print each stage's largest differences, and return whether all are within the tolerance."""
-    worst = []
+    within = []
     for stage in STAGES:
         ours, theirs = logged(run, stage), logged(expected, stage)
         assert [line["step"] for line in ours] == list(range(STEPS + 1)), f"{stage} did not log each step once"
         assert {line["ranks"] for line in ours[1:]} == {4}
         assert any(line.get("grad_norm") for line in theirs), f"{stage} made no update"
-        figures = max(
-            abs(got[key] - wanted[key]) / max(1, abs(wanted[key]))
-            for got, wanted in zip(ours, theirs, strict=True)
-            for key in wanted.keys() & {"loss", "grad_norm", "balance_loss", "reward", "validation_loss"}
-        )
+        differences = {
+            key: max(found)
+            for key in TOLERANCES
+            if (
+                found := [
+                    abs(a[key] - b[key]) / max(1, abs(b[key])) for a, b in zip(ours, theirs, strict=True) if key in b
+                ]
+            )
+        }
         got, wanted = (load_file(each / stage / "model/model.safetensors") for each in (run, expected))
-        weights = max(abs(got[key] - wanted[key]).max() for key in wanted)
-        print(f"{stage}: logged figures differ by at most {figures:.1e}, and weights by {weights:.1e}")
-        worst += [figures, weights / 10]
+        differences["weights"] = max(abs(got[key] - wanted[key]).max() for key in wanted)
+        print(f"{stage}, largest differences:", ", ".join(f"{key} {size:.0e}" for key, size in differences.items()))
+        within += [size <= TOLERANCES.get(key, 1e-4) for key, size in differences.items()]
     scores = [json.loads((each / "report.json").read_text())["stages"]["gspo"]["overall"] for each in (run, expected)]
     print(f"test score: {scores[0]:.2f} on four ranks, and {scores[1]:.2f} on one")
-    return max(worst) <= TOLERANCE and scores[0] == scores[1]
+    return all(within) and scores[0] == scores[1]
 
 
 def main(folder: Path) -> bool:
