@@ -15,8 +15,6 @@ from torch import Tensor
 from benchmarks.llama_cpp import LlamaServer, llama_server
 from benchmarks.speed.bench import SHAPES, SMOLLM2, Bench, Result
 from benchmarks.speed.inference import decoding_work, sample_all, terminal_log, without_drafts
-from nextstate.data.gguf_vocabulary import gguf_vocabulary
-from nextstate.data.rendering import Renderer
 from nextstate.inference.generator import GenerationRequest
 from nextstate.inference.opening import open_generator
 from nextstate.model import gguf_weights
@@ -26,7 +24,7 @@ from nextstate.model.fused import decoding_batch
 from nextstate.model.loading import locate, materialize
 from nextstate.model.sampler import Request
 from nextstate.model.state import extend
-from nextstate.model.weights import Initial
+from nextstate.model.weights import Initial, Shapes, Weights
 from nextstate.runs.gguf_export import export_gguf
 
 _FLASH = ("on", "off")  # which is faster depends on the case, so the peer gets the better
@@ -40,7 +38,7 @@ def obstacle(bench: Bench) -> str:
 
 
 def decoding(bench: Bench) -> Iterator[Result]:
-    export_gguf(str(bench.folder), file := bench.folder / "model.gguf", "f32")
+    _write(file := bench.folder / "model.gguf", bench.weights, bench.shape, bench.shapes, "f32")
     model = bench.ours()
     for rows in (1, 8):
         prompts = np.random.default_rng(0).integers(bench.shape.vocab_size, size=(rows, 32)).tolist()
@@ -54,10 +52,7 @@ def wide_decoding(bench: Bench, shape: ModelConfig = SHAPES["cuda"]) -> Iterator
     """Four of the 35B's layers and its head, in bf16. Each side holds 9 GB. Only decoding is timed, not the prompt."""
     weights, file, steps = _Tiled(shape), bench.folder / "wide.gguf", 64
     model = materialize(weights, bench.device, torch.bfloat16)
-    with closing(GGUFWriter(file, gguf_weights.architecture(shape))) as writer:
-        gguf_weights.describe(writer, shape, "bf16")
-        gguf_vocabulary(Renderer(bench.tokenizer, "compact"), shape.vocab_size, True).write(writer)
-        gguf_weights.write_weights(writer, weights, shape, model.shapes, "bf16")
+    _write(file, weights, shape, model.shapes, "bf16")
     prompt = np.random.default_rng(0).integers(shape.vocab_size, size=32).tolist()
     (state,) = extend(model, [None], [prompt])
     # The prompt's own pass gives the first token.
@@ -104,6 +99,17 @@ def simulator_step(bench: Bench) -> Iterator[Result]:
 
 
 _GREEDY = {"temperature": 0, "samplers": ["temperature"]}
+
+
+def _write(file: Path, weights: Weights, shape: ModelConfig, shapes: Shapes, kind: gguf_weights.GgufType) -> None:
+    """With plain words for tokens: a random model would write invalid UTF-8, which the server refuses to return."""
+    with closing(GGUFWriter(file, gguf_weights.architecture(shape))) as writer:
+        gguf_weights.describe(writer, shape, kind)
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre("gpt-2")
+        writer.add_token_list([f"w{number}" for number in range(shape.vocab_size)])
+        writer.add_token_merges(["w 0"])
+        gguf_weights.write_weights(writer, weights, shape, shapes, kind)
 
 
 def _serve(stack: ExitStack, file: Path, flash: str, rows: int, context: int) -> LlamaServer:

@@ -29,7 +29,7 @@ from nextstate.model.cache_size import MAX_PREFILL
 from nextstate.model.forest import common_prefix
 from nextstate.model.hybrid import HybridModel
 from nextstate.model.language_model import LanguageModel
-from nextstate.model.loading import load_model, locate, read_config
+from nextstate.model.loading import load_for_sampling, locate, read_config
 from nextstate.model.prefix_cache import PrefixCache
 from nextstate.model.sampler import Batcher, Completion, Request, sampler_for
 from nextstate.model.state import extend, logprobs_after
@@ -314,7 +314,7 @@ def load_generator(
     context = context or max(stated, 2 * (max_new_tokens or 0))  # a long answer limit must leave room for a prompt
     renderer = Renderer(load_tokenizer(folder), prompting.template, prompting.empty_think)
     generator = LocalGenerator(
-        str(source), lambda: load_model(folder), renderer, prompting, max_new_tokens, context, cache_bytes
+        str(source), lambda: load_for_sampling(folder), renderer, prompting, max_new_tokens, context, cache_bytes
     )
     generator.stamp, generator.calibration = folder_stamp(folder), Calibration.read(folder)
     generator.canonical_actions = _trained_on_canonical_actions(folder)

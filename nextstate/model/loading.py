@@ -1,6 +1,9 @@
 """Loading a model from a Hugging Face folder, a run folder, a checkpoint or a hub id."""
 
+import ctypes
+import mmap
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +11,7 @@ import torch
 
 from nextstate.checksums import CHECKSUMS, Damaged, verify_folder
 from nextstate.errors import UserError
+from nextstate.kernels.compiled import fault as build_fault
 from nextstate.model import checkpoint, lora
 from nextstate.model.config import MODEL_TYPES, RELEASED, ModelConfig
 from nextstate.model.families import family_config
@@ -145,9 +149,17 @@ def materialize(weights: Weights, device: torch.device, dtype: torch.dtype = tor
     _cast(model, dtype)
     allocate(model, device)
     for name, parameter in model.named_parameters():
+        _ask_for_huge_pages(parameter)
         parameter.detach().copy_(weights.read(name, tuple(parameter.shape)))
     model.compute_dtype = dtype
     return model
+
+
+def _ask_for_huge_pages(tensor: torch.Tensor) -> None:
+    """Before it is first written. Decoding reads weights faster from pages of 2 MB, which Linux may give on request."""
+    if sys.platform == "linux" and tensor.is_cpu and tensor.nbytes >= 4 << 20:
+        start = ctypes.c_void_p(tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE)
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(tensor.nbytes), mmap.MADV_HUGEPAGE)
 
 
 def load_model(
@@ -157,3 +169,22 @@ def load_model(
     device = torch.device(device) if device else default_device()
     dtype = dtype or (torch.bfloat16 if device.type == "cuda" else torch.float32)
     return materialize(open_merged(verified(locate(path))), device, dtype)
+
+
+def load_for_sampling(path: str | Path) -> LanguageModel:
+    """Like `load_model`, but on a CPU a dense model that is stored in bf16 stays so, and still computes in fp32.
+
+    The results are the same, and decoding reads half the bytes. Experts would all be widened for every prompt.
+    """
+    if default_device().type != "cpu":
+        return load_model(path)
+    weights = open_merged(verified(locate(path)))
+    config, stored = hybrid_config(weights.config), weights.layout.dtypes
+    halved = (
+        isinstance(weights, Pretrained)
+        and all(dtype == "bfloat16" for key, dtype in stored.items() if not key.endswith(KEPT_IN_FP32))
+        and not (config is None or config.num_experts or build_fault("decode"))
+    )
+    model = materialize(weights, torch.device("cpu"), torch.bfloat16 if halved else torch.float32)
+    model.compute_dtype = torch.float32
+    return model

@@ -10,6 +10,7 @@ from nextstate.kernels import compiled, paths
 from nextstate.kernels.checks import CASES, measure_errors
 from nextstate.model import fused
 from nextstate.model.decoding import DecodingBatch
+from nextstate.model.loading import load_for_sampling
 from nextstate.model.lora import add_lora
 from nextstate.model.sampler import Request, Sampler
 from nextstate.model.state import extend
@@ -105,6 +106,16 @@ def assert_bf16_is_as_near_as_the_modules(config):
 def test_bf16_weights(config):
     assert_equal_to_modules(in_bf16(config, torch.float32))
     assert_bf16_is_as_near_as_the_modules(config)
+
+
+def test_a_model_stored_in_bf16_is_sampled_from_as_it_is_with_the_results_of_fp32(tmp_path):
+    tiny.save(tiny.tiny_model(tiny.DENSE).bfloat16(), tmp_path)
+    narrow, wide = load_for_sampling(tmp_path), nextstate.load_model(tmp_path, "cpu")
+    assert narrow.layers[0].mlp.up_proj.weight.dtype == torch.bfloat16
+    results = (list(play(fused.FusedBatch(model), model)) for model in (narrow, wide))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=0)
+    tiny.save(tiny.tiny_model(tiny.DENSE), tmp_path)
+    assert load_for_sampling(tmp_path).layers[0].mlp.up_proj.weight.dtype == torch.float32
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 instruction sets")

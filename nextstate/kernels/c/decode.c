@@ -32,8 +32,12 @@ typedef struct { long prompt, start, added; } Place;
 
 typedef struct { const Model *m; float *x, *normed, *room; long rows, length, tokens; } Pass;
 
-#define COLUMNS 32 /* of a product, for a thread at a time */
-#define BLOCKS(j, count) for (long j = 0; j < (count); j += COLUMNS)
+/* One of several equal shares of a product's outputs. Shares are few and long, since memory is read fastest that way. */
+typedef struct { long first, count; } Share;
+INLINE Share share_of(long columns, long index, long shares) {
+    long size = (columns + 16 * shares - 1) / (16 * shares) * 16, first = MIN(columns, index * size);
+    return (Share){first, MIN(size, columns - first)};
+}
 
 INLINE void rms_norm(float *out, const float *x, const float *weight, long size, float eps) {
     float scale = 1 / sqrtf(dot(x, x, size) / size + eps);
@@ -46,27 +50,29 @@ static void normalize(Pass p, const float *weight) {
     EACH(t, p.tokens) rms_norm(p.normed + t * D, p.x + t * D, weight, D, p.m->eps);
 }
 
-/* `count` outputs of a linear layer, from its output `first` on. */
-INLINE void project(const Model *m, Rows out, Rows x, Linear w, long tokens, long first, long count, long inner) {
-    multiply(out, x, below((Stored){w.weight, inner, m->weights}, first, 0), tokens, count, inner);
-    if (w.bias) EACH(t, tokens) EACH(j, count) row(out, t)[j] += w.bias[first + j];
+/* A share of a linear layer's outputs. */
+static void project(const Model *m, Rows out, Rows x, Linear w, long tokens, Share own, long inner) {
+    out = from(out, 0, own.first);
+    long ahead = tokens > 1 ? 2048 : 0; /* with more arithmetic between them, the loads alone do not run far enough ahead */
+    multiply(out, x, below((Stored){w.weight, inner, m->weights, ahead}, own.first, 0), tokens, own.count, inner);
+    if (w.bias) EACH(t, tokens) EACH(j, own.count) row(out, t)[j] += w.bias[own.first + j];
 }
 
 /* Of the normed tokens. It does not wait for the other threads. */
 static void linear(Pass p, Rows out, Linear w, long columns) {
     long D = p.m->hidden;
 #pragma omp for nowait
-    BLOCKS(j, columns) project(p.m, from(out, 0, j), (Rows){p.normed, D}, w, p.tokens, j, MIN(COLUMNS, columns - j), D);
+    EACH(i, p.m->threads) project(p.m, out, (Rows){p.normed, D}, w, p.tokens, share_of(columns, i, p.m->threads), D);
 }
 
 /* x += w mixed */
 static void add_linear(Pass p, float *mixed, Linear w, long inner) {
     long D = p.m->hidden;
 #pragma omp for
-    BLOCKS(j, D) {
-        long count = MIN(COLUMNS, D - j);
-        project(p.m, (Rows){p.normed + j, D}, (Rows){mixed, inner}, w, p.tokens, j, count, inner);
-        EACH(t, p.tokens) EACH(i, count) p.x[t * D + j + i] += p.normed[t * D + j + i];
+    EACH(i, p.m->threads) {
+        Share own = share_of(D, i, p.m->threads);
+        project(p.m, (Rows){p.normed, D}, (Rows){mixed, inner}, w, p.tokens, own, inner);
+        EACH(t, p.tokens) EACH(j, own.count) p.x[t * D + own.first + j] += p.normed[t * D + own.first + j];
     }
 }
 
@@ -147,7 +153,9 @@ typedef struct { const Place *places; const float *turns; long *starts, tiles, p
 /* A query's row of `sums` holds its weighted values [d], then its top score, and the sum of the weights. */
 static void attend(Rows sums, Rows q, long queries, Stored keys, Stored values, long count, long d) {
     float room[queries * KEYS] __attribute__((aligned(64))), wide[KEYS * d] __attribute__((aligned(64)));
-    Rows scores = {room, KEYS}, read = {(float *)values.data, values.stride};
+    Rows scores = {room, KEYS};
+    /* The next block's values are fetched while these keys are read, and its keys while these values are. */
+    keys.ahead = (intptr_t)below(values, KEYS, 0).data - (intptr_t)keys.data;
     multiply(scores, q, keys, queries, count, d);
     EACH(i, queries) {
         float *score = row(scores, i), *sum = row(sums, i), top = sum[d], total = 0;
@@ -162,11 +170,14 @@ static void attend(Rows sums, Rows q, long queries, Stored keys, Stored values, 
         }
         sum[d + 1] += total;
     }
-    if (values.kind != SINGLE) {
-        read = (Rows){wide, d};
-        EACH(j, count) load(row(read, j), below(values, j, 0), d);
+    for (long first = 0, step = queries > 8 ? KEYS : 8; first < count; first += step) {
+        Rows read = values.kind == SINGLE ? (Rows){(float *)below(values, first, 0).data, values.stride} : (Rows){wide, d};
+        EACH(j, MIN(step, count - first)) {
+            for (long i = 0; i < d * element_size(keys.kind); i += 64) __builtin_prefetch(below(keys, KEYS + first + j, 0).data + i, 0, 2);
+            if (values.kind != SINGLE) load(row(read, j), below(values, first + j, 0), d);
+        }
+        blend(sums, from(scores, 0, first), 1, read, queries, d, MIN(step, count - first), 1);
     }
-    blend(sums, scores, 1, read, queries, d, count, 1);
 }
 
 INLINE void norm_and_rotate(const Model *m, float *out, const float *x, const float *weight, const float *turns) {
@@ -251,11 +262,17 @@ static void attention_block(Pass p, const Layer *w, const Memory *memory, const 
 
 /* The experts, or with none the dense MLP. */
 
-/* The outputs from `first` on of silu(gate x) * up x. `out` and `spare` point at the first of them. */
-static void swiglu(const Model *m, Rows out, Rows spare, Rows x, Linear gate, Linear up, long tokens, long first, long count) {
-    project(m, out, x, gate, tokens, first, count, m->hidden);
-    project(m, spare, x, up, tokens, first, count, m->hidden);
-    EACH(t, tokens) EACH(j, count) row(out, t)[j] = silu(row(out, t)[j]) * row(spare, t)[j];
+/* A share of silu(gate x) * up x. */
+static void swiglu(const Model *m, Rows out, Rows spare, Rows x, Linear gate, Linear up, long tokens, Share own) {
+    project(m, out, x, gate, tokens, own, m->hidden);
+    project(m, spare, x, up, tokens, own, m->hidden);
+    out = from(out, 0, own.first), spare = from(spare, 0, own.first);
+    EACH(t, tokens) EACH(j, own.count) row(out, t)[j] = silu(row(out, t)[j]) * row(spare, t)[j];
+}
+
+/* One of the matrices of D by W weights that lie one after another in `all`. */
+INLINE Linear expert_matrix(const Model *m, Linear all, long index) {
+    return (Linear){all.weight + index * m->hidden * m->width * element_size(m->weights), NULL};
 }
 
 INLINE long chosen(const Model *m) { return m->experts ? m->top : 0; }
@@ -273,7 +290,7 @@ static void mlp_block(Pass p, const Layer *w, long *numbers) {
     linear(p, logits, w->router, E);
     linear(p, from(logits, 0, E), w->shared_gate, E && S);
 #pragma omp for
-    BLOCKS(j, S) swiglu(m, from(shared, 0, j), from(spare, 0, j), normed, w->gate, w->up, T, j, MIN(COLUMNS, S - j));
+    EACH(i, m->threads) swiglu(m, shared, spare, normed, w->gate, w->up, T, share_of(S, i, m->threads));
     if (!E) return add_linear(p, shared.data, w->down, S);
 #pragma omp for
     EACH(t, T) {
@@ -293,17 +310,17 @@ static void mlp_block(Pass p, const Layer *w, long *numbers) {
         }
         EACH(i, T * k) memcpy(row(routed, places[i] = --starts[choices[i]]), row(normed, i / k), D * sizeof(float));
     }
-    Linear gate_up = w->experts_gate_up;
+    long shares = (m->threads - 1) / *count + 1; /* of each expert */
 #pragma omp for collapse(2)
-    EACH(i, *count) BLOCKS(j, W) {
+    EACH(i, *count) EACH(j, shares) {
         long e = used[i], at = starts[e];
-        Linear up = {below((Stored){gate_up.weight, D, m->weights}, W, 0).data};
-        swiglu(m, from(inner, at, j), from(inner, at, W + j), from(routed, at, 0), gate_up, up, starts[e + 1] - at, 2 * e * W + j, MIN(COLUMNS, W - j));
+        Linear gate = expert_matrix(m, w->experts_gate_up, 2 * e), up = expert_matrix(m, w->experts_gate_up, 2 * e + 1);
+        swiglu(m, from(inner, at, 0), from(inner, at, W), from(routed, at, 0), gate, up, starts[e + 1] - at, share_of(W, j, shares));
     }
 #pragma omp for collapse(2)
-    EACH(i, *count) BLOCKS(j, D) {
+    EACH(i, *count) EACH(j, shares) {
         long e = used[i], at = starts[e];
-        project(m, from(routed, at, j), from(inner, at, 0), w->experts_down, starts[e + 1] - at, e * D + j, MIN(COLUMNS, D - j), W);
+        project(m, from(routed, at, 0), from(inner, at, 0), expert_matrix(m, w->experts_down, e), starts[e + 1] - at, share_of(D, j, shares), W);
     }
     if (S) add_linear(p, shared.data, w->down, S);
 #pragma omp for

@@ -68,7 +68,7 @@ INLINE void blend_panel(Rows out, Rows x, long step, Rows w, long rows, const in
     long i = 0;
 #define TAKE(count) for (; i + count <= rows; i += count) blend_block(from(out, i, 0), from(x, i, 0), step, w, count, vectors, inner, add);
     if (2 * vectors <= DEPTH) TAKE(8)
-    TAKE(6) TAKE(4) TAKE(2) TAKE(1)
+    TAKE(6) TAKE(4) TAKE(3) TAKE(2) TAKE(1)
 #undef TAKE
 }
 

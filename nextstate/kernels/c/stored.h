@@ -8,11 +8,12 @@
 /* WIDENED reads bf16 and computes in fp32. ROUNDED also rounds the inputs to bf16, which halves the arithmetic where
  * the processor multiplies bf16; on any other it is WIDENED. */
 enum { SINGLE, WIDENED, ROUNDED };
-typedef struct { const char *data; long stride, kind; } Stored;
+/* A product that reads an element fetches what lies `ahead` of it, in bytes. 0 leaves that to the processor. */
+typedef struct { const char *data; long stride, kind, ahead; } Stored;
 
 INLINE long element_size(long kind) { return kind == SINGLE ? 4 : 2; }
 INLINE Stored below(Stored w, long index, long column) {
-    return (Stored){w.data + (index * w.stride + column) * element_size(w.kind), w.stride, w.kind};
+    return (Stored){w.data + (index * w.stride + column) * element_size(w.kind), w.stride, w.kind, w.ahead};
 }
 
 INLINE float widened(uint16_t half) {
@@ -26,12 +27,12 @@ INLINE uint16_t rounded(float value) {
     return value != value ? 0x7fc0 : (x.bits + 0x7fff + (x.bits >> 16 & 1)) >> 16;
 }
 
-INLINE void load(float *out, Stored from, long size) {
+static void load(float *out, Stored from, long size) {
     if (from.kind == SINGLE) memcpy(out, from.data, size * sizeof(float));
     else EACH(i, size) out[i] = widened(((const uint16_t *)from.data)[i]);
 }
 
-INLINE void store(Stored to, const float *x, long size) {
+static void store(Stored to, const float *x, long size) {
     if (to.kind == SINGLE) memcpy((char *)to.data, x, size * sizeof(float));
     else EACH(i, size) ((uint16_t *)to.data)[i] = rounded(x[i]);
 }
@@ -52,11 +53,11 @@ INLINE void stage(float *restrict out, const float *restrict x, long size, const
     }
 }
 
-/* Four rows of w with `rows` of x. The rows of w that lie `ahead` are fetched meanwhile. */
-INLINE void stored_block(Rows out, Rows x, Stored w, long ahead, const int rows, long inner, const int kind) {
+/* `rows` of x with four rows of w that lie `apart` from each other, as their outputs do. */
+INLINE void stored_block(Rows out, Rows x, Stored w, long apart, const int rows, long inner, const int kind) {
     Vector sums[DEPTH][4];
     UNROLLED EACH(i, rows) UNROLLED EACH(j, 4) sums[i][j] = (Vector){0};
-    const long size = element_size(kind), stride = w.stride * size;
+    const long size = element_size(kind), stride = apart * w.stride * size;
     for (long k = 0; k < inner; k += 4 * LANES / size) {
         Vector first[DEPTH], second[DEPTH];
         UNROLLED EACH(i, rows) {
@@ -66,7 +67,7 @@ INLINE void stored_block(Rows out, Rows x, Stored w, long ahead, const int rows,
         UNROLLED EACH(j, 4) {
             const char *at = w.data + j * stride + k * size;
             Vector weights = held((const float *)at);
-            __builtin_prefetch(at + ahead * stride, 0, 2);
+            if (rows > 1 || w.ahead) __builtin_prefetch(at + w.ahead, 0, 2);
             UNROLLED EACH(i, rows) {
                 if (kind == SINGLE) sums[i][j] += weights * first[i];
                 if (kind == WIDENED) {
@@ -79,45 +80,42 @@ INLINE void stored_block(Rows out, Rows x, Stored w, long ahead, const int rows,
             }
         }
     }
-    UNROLLED EACH(i, rows) *(Four *)row(out, i) = pair_sums(
-        pair_sums(narrow(sums[i][0]), narrow(sums[i][1])), pair_sums(narrow(sums[i][2]), narrow(sums[i][3])));
+    UNROLLED EACH(i, rows) {
+        Four four = pair_sums(pair_sums(narrow(sums[i][0]), narrow(sums[i][1])), pair_sums(narrow(sums[i][2]), narrow(sums[i][3])));
+        UNROLLED EACH(j, 4) row(out, i)[j * apart] = four[j];
+    }
 }
 
-INLINE void stored_panel(Rows out, Rows x, Stored w, const int rows, long columns, long inner, const int kind) {
-    long size = element_size(kind), whole = inner - inner % (4 * LANES / size), fours = columns - columns % 4;
-    long ahead = 4 * (1 + 1023 / (inner * size)); /* at least 4 KB */
-    float room[kind == SINGLE ? 1 : rows * whole + 1] __attribute__((aligned(64)));
-    Rows staged = kind == SINGLE ? x : (Rows){room, whole};
-    if (kind != SINGLE) EACH(i, rows) stage(row(staged, i), row(x, i), whole, kind);
-    for (long j = 0; j < fours; j += 4) stored_block(from(out, 0, j), staged, below(w, j, 0), ahead, rows, whole, kind);
-    for (long j = whole < inner ? 0 : fours; j < columns; j++) { /* what the blocks do not divide */
-        long done = j < fours ? whole : 0;
+/* `count` blocks, for up to DEPTH rows of x. */
+INLINE void stored_panel(Rows out, Rows x, Stored w, long apart, long count, long rows, long inner, const int kind) {
+    float room[kind == SINGLE ? 1 : DEPTH * inner + 1] __attribute__((aligned(64)));
+    Rows staged = kind == SINGLE ? x : (Rows){room, inner};
+    if (kind != SINGLE) EACH(i, rows) stage(row(staged, i), row(x, i), inner, kind);
+#define TAKE(n) if (n <= DEPTH && rows == n) EACH(j, count) stored_block(from(out, 0, j), staged, below(w, j, 0), apart, n, inner, kind);
+    TAKE(1) TAKE(2) TAKE(3) TAKE(4)
+#undef TAKE
+}
+
+/* out [rows, columns] = x [rows, inner] w [columns, inner]^T
+ *
+ * The four quarters of w are read side by side, each from its start to its end. The processor's prefetcher follows four
+ * long streams, where it would lose four neighbouring rows at every step. */
+static __attribute__((noinline)) void multiply(Rows out, Rows x, Stored w, long rows, long columns, long inner) {
+    long whole = inner - inner % (4 * LANES / element_size(w.kind)), quarter = columns / 4;
+    long step = rows > DEPTH ? 16 : quarter; /* few enough weights to stay in the cache for the next rows of x */
+    for (long j = 0; j < quarter; j += step) for (long i = 0; i < rows; i += DEPTH) {
+#define PANEL_OF(kind) stored_panel(from(out, i, j), from(x, i, 0), below(w, j, 0), quarter, MIN(step, quarter - j), MIN(DEPTH, rows - i), whole, kind)
+        if (w.kind == SINGLE) PANEL_OF(SINGLE);
+#ifdef __AVX512BF16__
+        else if (w.kind == ROUNDED) PANEL_OF(ROUNDED);
+#endif
+        else PANEL_OF(WIDENED);
+#undef PANEL_OF
+    }
+    for (long j = whole < inner ? 0 : 4 * quarter; j < columns; j++) { /* what the blocks do not divide */
+        long done = j < 4 * quarter ? whole : 0;
         float rest[inner - done];
         load(rest, below(w, j, done), inner - done);
-        EACH(i, rows) row(out, i)[j] = (j < fours ? row(out, i)[j] : 0) + dot(row(x, i) + done, rest, inner - done);
+        EACH(i, rows) row(out, i)[j] = (j < 4 * quarter ? row(out, i)[j] : 0) + dot(row(x, i) + done, rest, inner - done);
     }
-}
-
-#define PANELS(name, kind)                                                                                     \
-    static __attribute__((noinline)) void name(Rows out, Rows x, Stored w, long rows, long columns, long inner) { \
-        for (long i = 0; i < rows; i += DEPTH) {                                                               \
-            Rows to = from(out, i, 0), inputs = from(x, i, 0);                                                 \
-            if (rows - i >= DEPTH) stored_panel(to, inputs, w, DEPTH, columns, inner, kind);                   \
-            else if (DEPTH > 3 && rows - i == 3) stored_panel(to, inputs, w, 3, columns, inner, kind);         \
-            else if (DEPTH > 2 && rows - i == 2) stored_panel(to, inputs, w, 2, columns, inner, kind);         \
-            else stored_panel(to, inputs, w, 1, columns, inner, kind);                                         \
-        }                                                                                                      \
-    }
-PANELS(multiply_single, SINGLE)
-PANELS(multiply_widened, WIDENED)
-#ifdef __AVX512BF16__
-PANELS(multiply_rounded, ROUNDED)
-#else
-#define multiply_rounded multiply_widened
-#endif
-#undef PANELS
-
-/* out [rows, columns] = x [rows, inner] w [columns, inner]^T. Give it few enough columns to stay in a core's cache. */
-INLINE void multiply(Rows out, Rows x, Stored w, long rows, long columns, long inner) {
-    (w.kind == SINGLE ? multiply_single : w.kind == WIDENED ? multiply_widened : multiply_rounded)(out, x, w, rows, columns, inner);
 }
