@@ -28,11 +28,14 @@ from nextstate.runs.gguf_export import export_gguf
 
 # By default it keeps keys and values in F16, and its flash attention rounds them to that.
 EXACT = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off")
+_VECTORS = ("AVX512_BF16", "AVX512", "AVX2", "AVX", "SSE3")
 
 
 @dataclass(frozen=True)
 class LlamaServer:
     url: str
+    build: str
+    """Its name, with the widest x86 vectors that it was built for. Its speed depends on them several times over."""
 
     def post(self, route: str, **body: Any) -> Any:
         request = urllib.request.Request(
@@ -59,7 +62,8 @@ def llama_server(model: Path, *options: str) -> Iterator[LlamaServer]:
             ):
                 assert server.poll() is None, said
                 time.sleep(0.02)
-            yield LlamaServer(found[1])
+            vectors = next((name for name in _VECTORS if f" {name} = 1" in said), None)
+            yield LlamaServer(found[1], f"llama.cpp ({vectors})" if vectors else "llama.cpp")
         finally:
             server.kill()
             server.wait()

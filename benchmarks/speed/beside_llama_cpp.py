@@ -1,8 +1,8 @@
 """Greedy decoding beside llama.cpp's server, which runs a GGUF export of the same weights on as many threads."""
 
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,13 +21,13 @@ from nextstate.model import gguf_weights
 from nextstate.model.config import ModelConfig
 from nextstate.model.forest import common_prefix
 from nextstate.model.fused import decoding_batch
-from nextstate.model.loading import locate, materialize
+from nextstate.model.loading import locate, materialize, skeleton
 from nextstate.model.sampler import Request
 from nextstate.model.state import extend
 from nextstate.model.weights import Initial, Shapes, Weights
 from nextstate.runs.gguf_export import export_gguf
 
-_FLASH = ("on", "off")  # which is faster depends on the case, so the peer gets the better
+_GREEDY = {"temperature": 0, "samplers": ["temperature"], "ignore_eos": True, "return_tokens": True}
 
 
 def obstacle(bench: Bench) -> str:
@@ -43,24 +43,50 @@ def decoding(bench: Bench) -> Iterator[Result]:
     for rows in (1, 8):
         prompts = np.random.default_rng(0).integers(bench.shape.vocab_size, size=(rows, 32)).tolist()
         ours = partial(sample_all, model, [Request(prompt, 128) for prompt in prompts])
-        seconds, difference = _race(bench, ours, file, prompts, 128, cached=False)
+        with without_drafts(), _servers(file, rows, 256) as servers:
+            peers = [partial(_complete, server, prompts, 128) for server in servers]
+            difference = _agreement(ours(), [reply["tokens"] for reply in [peer() for peer in peers][-1]])
+            own, *others = bench.in_turn(ours, *peers)
         work = decoding_work(bench.shape, bench.shapes, rows, 128, 4)
-        yield Result(f"decoding: {rows} x 128", "llama.cpp", seconds, difference, *work)
+        yield Result(f"decoding: {rows} x 128", servers[0].build, (own, min(others)), difference, *work)
 
 
 def wide_decoding(bench: Bench, shape: ModelConfig = SHAPES["cuda"]) -> Iterator[Result]:
-    """Four of the 35B's layers and its head, in bf16. Each side holds 9 GB. Only decoding is timed, not the prompt."""
-    weights, file, steps = _Tiled(shape), bench.folder / "wide.gguf", 64
+    """Four of the 35B's layers and its head, in bf16. Each side holds 9 GB.
+
+    Only the steps after the prompt are timed, the peer's by its own clock. Rounding soon tips a random model's choice,
+    so ours reads the peer's tokens, and its own choices are compared with them.
+    """
+    weights, file, steps = _Tiled(shape), bench.folder / "wide.gguf", 16
+    _write(file, weights, shape, skeleton(weights.config).shapes, "bf16")
     model = materialize(weights, bench.device, torch.bfloat16)
-    _write(file, weights, shape, model.shapes, "bf16")
-    prompt = np.random.default_rng(0).integers(shape.vocab_size, size=32).tolist()
+    prompt = np.random.default_rng(0).integers(shape.vocab_size, size=8).tolist()
     (state,) = extend(model, [None], [prompt])
-    # The prompt's own pass gives the first token.
-    ours = partial(_continue, model, state, steps + 1)
-    seconds, difference = _race(bench, ours, file, [prompt], steps + 1, cached=True)
+
+    def ours(tokens: list[int]) -> list[int]:
+        batch, choices = decoding_batch(model), []
+        batch.join([state])
+        for token in tokens:
+            batch.step(torch.tensor([token]))
+            choices.append(int(batch.logits.numpy().argmax()))
+        return choices
+
+    with _servers(file, 1, 256) as servers:
+        peers = [partial(_complete, server, [prompt], steps + 1) for server in servers]
+        tokens = [peer() for peer in peers][-1][0]["tokens"]
+        same = np.equal(ours(tokens[:-1]), tokens[1:]).sum()
+        assert 2 * same > steps, f"the two sides choose the same token in only {same} of {steps} steps"
+        rounds = [
+            (
+                bench.seconds(partial(ours, tokens[:-1])),
+                *(peer()[0]["timings"]["predicted_ms"] / 1000 for peer in peers),
+            )
+            for _ in range(bench.repeats)
+        ]
     file.unlink()
-    work = decoding_work(shape, model.shapes, 1, steps, 2)
-    yield Result(f"decoding in bf16, 4 layers of the 35B: 1 x {steps}", "llama.cpp", seconds, difference, *work)
+    own, *others = np.median(rounds, axis=0).tolist()
+    case, work = f"decoding in bf16, 4 layers of the 35B: 1 x {steps}", decoding_work(shape, model.shapes, 1, steps, 2)
+    yield Result(case, servers[0].build, (own, min(others)), f"same choice in {same} of {steps}", *work)
 
 
 def simulator_step(bench: Bench) -> Iterator[Result]:
@@ -78,12 +104,11 @@ def simulator_step(bench: Bench) -> Iterator[Result]:
         return generator.submit(GenerationRequest(next(chats))).result()
 
     def theirs(server: LlamaServer, chats: Iterator[Any]) -> Any:
-        options = {"max_tokens": steps, "ignore_eos": True, "verbose": True, "return_tokens": True, **_GREEDY}
-        return server.post("/v1/chat/completions", messages=next(chats), **options)
+        return server.post("/v1/chat/completions", messages=next(chats), max_tokens=steps, verbose=True, **_GREEDY)
 
-    with generator, without_drafts(), ExitStack() as stack:
+    with generator, without_drafts(), _servers(file, 1, 8192) as servers:
         mine = partial(ours, iter(chats))
-        peers = [partial(theirs, _serve(stack, file, flash, 1, 8192), iter(chats)) for flash in _FLASH]
+        peers = [partial(theirs, server, iter(chats)) for server in servers]
         for side in (mine, *peers):
             side()  # reads the history
         answer, replies = mine(), [peer() for peer in peers]
@@ -95,10 +120,9 @@ def simulator_step(bench: Bench) -> Iterator[Result]:
     config, shapes = generator.model.config, generator.model.shapes
     flops, traffic = decoding_work(config, shapes, 1, steps, 2)
     traffic += steps * 4096 * config.num_hidden_layers * 2 * config.num_key_value_heads * config.head_dim * 4
-    yield Result("SmolLM2, a simulator step: 64 after 4K", "llama.cpp", (own, min(others)), difference, flops, traffic)
-
-
-_GREEDY = {"temperature": 0, "samplers": ["temperature"]}
+    yield Result(
+        "SmolLM2, a simulator step: 64 after 4K", servers[0].build, (own, min(others)), difference, flops, traffic
+    )
 
 
 def _write(file: Path, weights: Weights, shape: ModelConfig, shapes: Shapes, kind: gguf_weights.GgufType) -> None:
@@ -112,31 +136,21 @@ def _write(file: Path, weights: Weights, shape: ModelConfig, shapes: Shapes, kin
         gguf_weights.write_weights(writer, weights, shape, shapes, kind)
 
 
-def _serve(stack: ExitStack, file: Path, flash: str, rows: int, context: int) -> LlamaServer:
-    options = f"--threads {torch.get_num_threads()} --parallel {rows} --ctx-size {context} --flash-attn {flash}"
-    # It would otherwise spend time on keeping states for prompts that never come.
-    return stack.enter_context(llama_server(file, *options.split(), "--cache-ram", "0", "--ctx-checkpoints", "0"))
+@contextmanager
+def _servers(file: Path, rows: int, context: int) -> Iterator[list[LlamaServer]]:
+    """One with flash attention and one without. Which is faster depends on the case, and the faster counts."""
+    options = f"--threads {torch.get_num_threads()} --parallel {rows} --ctx-size {rows * context}"
+    options += " --cache-ram 0 --ctx-checkpoints 0"  # or it spends time on keeping states for prompts that never come
+    with (
+        llama_server(file, *options.split(), "--flash-attn", "on") as flash,
+        llama_server(file, *options.split(), "--flash-attn", "off") as plain,
+    ):
+        yield [flash, plain]
 
 
-def _race(
-    bench: Bench, ours: Callable[[], list[list[int]]], file: Path, prompts: list[list[int]], steps: int, cached: bool
-) -> tuple[tuple[float, float], str]:
-    """With `cached`, ours has read the prompt already, and the peer's time is its own figure for decoding alone."""
-    options = {"prompt": prompts, "n_predict": steps, "ignore_eos": True, "cache_prompt": False, "return_tokens": True}
-
-    def theirs(server: LlamaServer, times: list[float]) -> list[list[int]]:
-        replies = server.post("/completion", **options, **_GREEDY)
-        replies = replies if len(prompts) > 1 else [replies]
-        times.append(replies[0]["timings"]["predicted_ms"] / 1000)
-        return [reply["tokens"] for reply in replies]
-
-    with without_drafts(), ExitStack() as stack:
-        reported: list[list[float]] = [[] for _ in _FLASH]
-        servers = [_serve(stack, file, flash, len(prompts), 256 * len(prompts)) for flash in _FLASH]
-        peers = list(map(partial(partial, theirs), servers, reported))
-        difference = _agreement(ours(), [peer() for peer in peers][-1])
-        own, *others = bench.in_turn(ours, *peers)
-    return (own, min([float(np.median(times[1:])) for times in reported] if cached else others)), difference
+def _complete(server: LlamaServer, prompts: list[list[int]], steps: int) -> list[Any]:
+    replies = server.post("/completion", prompt=prompts, n_predict=steps, cache_prompt=False, **_GREEDY)
+    return replies if len(prompts) > 1 else [replies]
 
 
 def _agreement(ours: list[list[int]], theirs: list[list[int]]) -> str:
@@ -144,15 +158,6 @@ def _agreement(ours: list[list[int]], theirs: list[list[int]]) -> str:
     shared = [common_prefix(np.array(a), np.array(b)) for a, b in zip(ours, theirs, strict=True)]
     assert list(map(len, ours)) == list(map(len, theirs)) and max(shared) > 0, f"the texts part after {shared} tokens"
     return "same tokens" if ours == theirs else f"same for {np.mean(shared):.0f} tokens"
-
-
-def _continue(model: Any, state: Any, steps: int) -> list[list[int]]:
-    batch, tokens = decoding_batch(model), [int(state.logits.argmax())]
-    batch.join([state])
-    while len(tokens) < steps:
-        batch.step(torch.tensor(tokens[-1:]))
-        tokens.append(int(batch.logits.numpy().argmax()))
-    return [tokens]
 
 
 class _Tiled(Initial):

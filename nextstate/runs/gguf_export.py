@@ -51,7 +51,7 @@ def export_gguf(source: str, target: Path, kind: gguf_weights.GgufType | None = 
         if not any(described.glob("tokenizer*")):
             raise UserError(f"{folder} has no tokenizer, and a GGUF file holds one. Copy the model's into it")
         prompting = Prompting.read(described)
-        renderer = Renderer(load_tokenizer(described), prompting.template)
+        renderer = Renderer(load_tokenizer(described), prompting.template, prompting.empty_think)
     vocabulary = gguf_vocabulary(renderer, config.vocab_size, prompting.reasoning)
     origin, trajectories = _sample(folder)
     agreement = compare_tokens(vocabulary, trajectories, prompting.reasoning)
