@@ -120,9 +120,8 @@ def simulator_step(bench: Bench) -> Iterator[Result]:
     config, shapes = generator.model.config, generator.model.shapes
     flops, traffic = decoding_work(config, shapes, 1, steps, 2)
     traffic += steps * 4096 * config.num_hidden_layers * 2 * config.num_key_value_heads * config.head_dim * 4
-    yield Result(
-        "SmolLM2, a simulator step: 64 after 4K", servers[0].build, (own, min(others)), difference, flops, traffic
-    )
+    case = f"SmolLM2, a simulator step: {steps} after 4K"
+    yield Result(case, servers[0].build, (own, min(others)), difference, flops, traffic)
 
 
 def _write(file: Path, weights: Weights, shape: ModelConfig, shapes: Shapes, kind: gguf_weights.GgufType) -> None:
