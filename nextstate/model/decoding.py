@@ -175,10 +175,13 @@ class DecodingBatch:
 
     @torch.no_grad()
     def _read(self, tokens: Tensor) -> Tensor:
-        self._longest = max(self._added) + tokens.shape[1]
+        self._make_room(tokens.shape[1])
+        return self._forward(tokens)
+
+    def _make_room(self, length: int) -> None:
+        self._longest = max(self._added) + length
         if self.room.added < self._longest:
             self.reserve(self.room._replace(added=self._longest + max(_GROWTH, self._longest // 2)))
-        return self._forward(tokens)
 
     def _forward(self, tokens: Tensor) -> Tensor:
         """[B, n] -> [B n, V]. Only if n is 1 do the recurrent states and the rows' places advance.

@@ -81,8 +81,10 @@ class FusedBatch(DecodingBatch):
         self._projected: dict[int, Tensor] = {}
         self._runs: dict[State, dict[int, ctypes.Array]] = {}
         self._tail_dtype = torch.float32
+        self._in_place: ctypes.Array | None = None  # a step's memories, until one of their tensors is replaced
 
     def _arrange(self) -> None:
+        self._in_place = None
         self._runs = {
             prompt: self._runs.get(prompt) or {layer: _run_table(prompt, layer) for layer in self._own}
             for prompt in self._numbers
@@ -91,44 +93,45 @@ class FusedBatch(DecodingBatch):
             layer: _words([ctypes.addressof(runs[layer]) for runs in self._runs.values()]) for layer in self._own
         }
 
+    def step(self, tokens: Tensor) -> None:
+        """With few calls into torch: a small model's weights push the interpreter out of the cache at every step."""
+        self._make_room(1)
+        self._in_place = self._in_place or self._memories(self._recurrent, len(self))
+        self.logits = self._run(tokens.tolist(), self._in_place)
+        self._added = [added + 1 for added in self._added]
+
     def _forward(self, tokens: Tensor) -> Tensor:
-        (rows, length), shape, read = tokens.shape, self._model, tokens.flatten().tolist()
-        if not 0 <= min(read) <= max(read) < shape.vocab_size:
-            raise IndexError(f"a token is outside the vocabulary of {shape.vocab_size}")
+        """A trial, which advances copies of the recurrent states."""
+        self._finals = {layer: [each.clone() for each in pair] for layer, pair in self._recurrent.items()}
+        return self._run(tokens.flatten().tolist(), self._memories(self._finals, tokens.numel()))
+
+    def _run(self, tokens: list[int], memories: ctypes.Array) -> Tensor:
+        rows, vocabulary = len(self), self._model.vocab_size
+        if not 0 <= min(tokens) <= max(tokens) < vocabulary:
+            raise IndexError(f"a token is outside the vocabulary of {vocabulary}")
         places = [
             word
             for origin, added in zip(self.origins, self._added, strict=True)
             for word in (self._numbers[origin], origin.length, added)
         ]
-        self._finals = self._recurrent
-        if length > 1:
-            self._finals = {layer: [each.clone() for each in pair] for layer, pair in self._recurrent.items()}
-        for layer, (tails, _) in self._recurrent.items():
-            if len(self._projected.get(layer, ())) < len(read):
-                width = tails.shape[2] + shape.linear_num_value_heads * (shape.linear_value_head_dim + 2)
-                self._projected[layer] = tails.new_empty(len(read), width)
-        logits = torch.empty(len(read), shape.vocab_size, dtype=torch.float32)
-        call(
-            self._kernels.forward,
-            shape,
-            self._memories(self._finals),
-            _words(places),
-            _words(read),
-            logits,
-            rows,
-            length,
-        )
+        logits, inputs = torch.empty(len(tokens), vocabulary, dtype=torch.float32), (_words(places), _words(tokens))
+        call(self._kernels.forward, self._model, memories, *inputs, logits, rows, len(tokens) // rows)
         return logits
 
     def _recur_after(self, counts: Sequence[int], length: int) -> None:
         if min(counts) == length:
             self._recurrent = self._finals
         else:
-            call(
-                self._kernels.replay, self._model, self._memories(self._recurrent), _words(counts), len(counts), length
-            )
+            memories = self._memories(self._recurrent, len(counts) * length)
+            call(self._kernels.replay, self._model, memories, _words(counts), len(counts), length)
 
-    def _memories(self, recurrent: dict[int, list[Tensor]]) -> ctypes.Array:
+    def _memories(self, recurrent: dict[int, list[Tensor]], tokens: int) -> ctypes.Array:
+        """An array of `Memory`, with room for what this many tokens project."""
+        heads, value_dim = self._model.linear_num_value_heads, self._model.linear_value_head_dim
+        for layer, (tails, _) in recurrent.items():
+            if len(self._projected.get(layer, ())) < tokens:
+                self._projected[layer] = tails.new_empty(tokens, tails.shape[2] + heads * (value_dim + 2))
+                self._in_place = None
         words: list[int] = []
         for layer in range(self._model.num_hidden_layers):
             if (own := self._own.get(layer)) is not None:

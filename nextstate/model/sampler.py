@@ -224,7 +224,7 @@ class Sampler(Batcher):
         elif drafts := self._drafts():
             finished += self._verify(tokens, drafts)
         else:
-            self._batch.step(torch.tensor(tokens, device=self.model.device))
+            self._batch.step(torch.tensor(tokens, device=drawn.device))
         return finished
 
     def _drafts(self) -> list[list[int]]:
