@@ -92,6 +92,10 @@ hardware=()
 for stage in cpt sft gspo; do
     size "$stage"
 done
+if ((${eval_ranks:-1} > 1)) && [[ ! " ${options[all]-} ${options[evaluate]-}" =~ \ (-[NG]|--nodes|--gpus|--gres) ]]; then
+    each=$((eval_ranks < gpus_per_node ? eval_ranks : gpus_per_node))
+    options[evaluate]+=" --nodes=$(((eval_ranks + each - 1) / each)) --gpus-per-node=$each"
+fi
 if [[ $planned ]]; then
     nextstate plan "${arguments[@]}" "${hardware[@]}" --out "${options[out]}" --check >&2 ||
         fail "the plan failed, so nothing was submitted. To submit all the same, add --no-plan"

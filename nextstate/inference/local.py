@@ -79,8 +79,8 @@ class LocalGenerator(Generator):
 
     def submit(self, request: GenerationRequest, on_delta: OnDelta | None = None) -> Future[Generation]:
         self._check_size(request.messages)
-        job = _Job(self, request, on_delta, served=True)
-        self._check_fit(job)
+        job = PromptJob(self, request, on_delta, served=True)
+        self.check_fit(job)
         unread = len(job.request.prompt)
         if unread > _LONG_PROMPT and (state := self.cache.find(np.array(job.request.prompt))[0]):
             unread -= state.length
@@ -103,9 +103,9 @@ class LocalGenerator(Generator):
             while held < _TOKENS_AHEAD and (numbered := next(waiting, None)):
                 index, request = numbered
                 try:
-                    job = _Job(self, request, keep_from=_WORTH_CACHING)
+                    job = PromptJob(self, request, keep_from=_WORTH_CACHING)
                     if request.must_fit:
-                        self._check_fit(job)
+                        self.check_fit(job)
                 except RequestRejected as error:
                     yield index, Generation(error=str(error), context_full=isinstance(error, ContextFull))
                     continue
@@ -120,8 +120,8 @@ class LocalGenerator(Generator):
                 yield completion.index, job.result(completion)
 
     def logprobs(self, messages: Sequence[Message], observation: str, reasoning: str) -> list[float]:
-        job = _Job(self, GenerationRequest(messages))
-        self._check_fit(job)
+        job = PromptJob(self, GenerationRequest(messages))
+        self.check_fit(job)
         thought = reasoning if self.prompting.reasoning else None
         tokens = self.renderer.completion(observation, thought)
         before = common_prefix(np.array(tokens), np.array(self.renderer.completion("\0", thought)))
@@ -175,7 +175,7 @@ class LocalGenerator(Generator):
             if least > self.context:
                 raise ContextFull(f"{len(text):,} characters exceed the model's context of {self.context:,} tokens")
 
-    def _check_fit(self, job: "_Job") -> None:
+    def check_fit(self, job: "PromptJob") -> None:
         length, limit = len(job.request.prompt), job.request.max_new_tokens
         if length + limit > self.context:
             raise ContextFull(
@@ -188,15 +188,15 @@ class _Lane:
 
     def __init__(self, new_sampler: Callable[[], Batcher]):
         self._new_sampler, self._thread, self._closed = new_sampler, ThreadPoolExecutor(1, "sampler"), False
-        self._arrivals: SimpleQueue[_Job] = SimpleQueue()
-        self._running: dict[Completion, _Job] = {}
+        self._arrivals: SimpleQueue[PromptJob] = SimpleQueue()
+        self._running: dict[Completion, PromptJob] = {}
         self._paused = False
 
     @property
     def active(self) -> int:
         return len(self._running) + self._arrivals.qsize()
 
-    def add(self, job: "_Job") -> None:
+    def add(self, job: "PromptJob") -> None:
         self._arrivals.put(job)
         self._thread.submit(self._work)
 
@@ -245,7 +245,7 @@ class _Lane:
                     job.future.set_result(result)
 
 
-class _Job:
+class PromptJob:
     """One request: its prompt as tokens, and its completion as text."""
 
     def __init__(

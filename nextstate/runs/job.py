@@ -95,6 +95,7 @@ def show_job(
     places = [f"{each.role} {each.node} {each.nodes} {each.gpu} {each.gpus}" for each in layout.servers]
     values: dict[str, object] = {key: value for key, value in vars(layout).items() if key != "servers"}
     values["planned_ranks"] = recipe.plan.stage_ranks.get(stage, recipe.plan.ranks) if pending else 0
+    values["eval_ranks"] = 1 if recipe.eval.urls else recipe.plan.stage_ranks.get("eval", recipe.plan.ranks)
     values["logs"] = out / "slurm"
     roles = {each.role for each in layout.servers} if nodes else set()
     if "rollouts" in roles:

@@ -83,7 +83,7 @@ class Needs:
         answer = recipe.eval.max_new_tokens or default_answer_tokens(context, recipe.trained_answer_tokens)
         prompt = max(1, min(recipe.data.max_tokens, context - answer))
         if recipe.eval.urls:
-            return self._served(len(recipe.eval.urls), recipe.plan.server_ranks, prompt, answer)
+            return self._served(len(recipe.eval.urls), recipe.gspo.server.gpus, prompt, answer)
         wanted = Room(MAX_ROWS, answer + drafting.LONGEST, MAX_ROWS, prompt)
         held = RUNTIME[recipe.plan.device] + self._weights()
         return self._local(self.ranks("eval"), wanted, held, self.serving_dtype, CACHE_BYTES)

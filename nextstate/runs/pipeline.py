@@ -27,6 +27,7 @@ from nextstate.engine.stage import Stage
 from nextstate.engine.torch_engine import TorchEngine
 from nextstate.engine.world import Ranks, join_world, long_timeouts
 from nextstate.errors import UserError
+from nextstate.inference.world_model import ForgettingModel, WorldModel
 from nextstate.kernels.paths import kernel_paths
 from nextstate.model.loading import hybrid_config, locate, open_merged, open_weights, read_config, skeleton
 from nextstate.model.lora import CONFIG as ADAPTER_CONFIG
@@ -57,7 +58,24 @@ def run_recipe(recipe: Recipe, out: Path) -> None:
         Prepared(folder.data).pool("test")  # if it is empty, say so before training
         for stage in STAGES:
             train_stage(recipe, stage, folder, world)
-        with_all_ranks(world, load_local, partial(_conclude, recipe, folder))
+        if recipe.eval.urls:
+            world.once(lambda: _conclude_on_servers(recipe, folder))
+        else:
+            with_all_ranks(world, load_local, partial(_conclude, recipe, folder))
+
+
+def _conclude_on_servers(recipe: Recipe, run: RunFolder) -> None:
+    from nextstate.inference.served import ServedFolder  # the SDK is slow to import
+
+    server = recipe.gspo.server
+    with ExitStack() as last:
+
+        def load(folder: Path) -> WorldModel:
+            last.close()
+            served = ServedFolder(folder, server.kind, recipe.eval.urls, server.concurrency, server.timeout)
+            return ForgettingModel(last.enter_context(served))
+
+        _conclude(recipe, run, load)
 
 
 def _conclude(recipe: Recipe, run: RunFolder, load: Load) -> None:

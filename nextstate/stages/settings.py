@@ -211,8 +211,6 @@ class PlanSettings(Settings):
     """GPUs, or CPU processes."""
     stage_ranks: dict[Literal[StageName, "eval"], PositiveInt] = Field(default_factory=dict)
     """The ranks of stages, or of the evaluation, that run on another number."""
-    server_ranks: PositiveInt = 1
-    """The GPUs of each evaluation server."""
     device: Literal["cuda", "cpu"] = "cuda"
     """What a rank computes on."""
     memory_gib: PositiveFloat = 79

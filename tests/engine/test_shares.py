@@ -12,10 +12,11 @@ from nextstate.data.tokenizer import load_tokenizer
 from nextstate.engine.world import Ranks
 from nextstate.errors import UserError
 from nextstate.model.loading import open_weights
-from nextstate.runs.pipeline import make_engine, make_stage
+from nextstate.runs.pipeline import make_engine, make_stage, run_recipe
 from nextstate.runs.report import evaluate_run, load_local
 from nextstate.runs.spread import with_all_ranks
 from tests.ranks import on_ranks
+from tests.rollout_server import OwnServer
 from tests.runs import small_recipe
 
 
@@ -94,3 +95,24 @@ def test_four_ranks_share_the_evaluation_and_write_the_report_of_one(results):
     for key in ("overall", "exact", "rows"):
         assert ours["stages"]["sft"][key] == expected["stages"]["sft"][key]
     assert ours["verdict"] == expected["verdict"]
+
+
+@pytest.mark.parametrize("lora", [0, 2])
+def test_servers_load_each_stage_and_give_the_report_of_one_process(corpus, base_run, tmp_path, monkeypatch, lora):
+    settings = [f"model={{init='{base_run}', lora_rank={lora}}}", "gspo.steps=0", "sft.learning_rate=1e-2"]
+    settings += ["eval={trajectories=3, log_turns=0, max_new_tokens=24}"]
+    run_recipe(small_recipe(corpus, *settings), tmp_path)
+    expected = {stage: answers(tmp_path, stage) for stage in ("cpt", "sft")}
+    assert [*expected["cpt"].values()] != [*expected["sft"].values()]
+    shutil.rmtree(tmp_path / "evaluation")
+    layout = "parallel.expert=2"  # one process could not train with it, and must still evaluate
+    with OwnServer(base_run / "sft/model") as server:
+        monkeypatch.setattr("nextstate.inference.local.load_model", lambda *_: pytest.fail("a model was loaded here"))
+        run_recipe(small_recipe(corpus, *settings, f"eval.urls={server.url}", layout), tmp_path)
+    assert {stage: answers(tmp_path, stage) for stage in expected} == expected
+    assert not list(tmp_path.rglob(".partial-*"))
+
+
+def answers(run, stage):
+    lines = map(json.loads, filter(None, (run / f"evaluation/{stage}.jsonl").read_text().split("\n")))
+    return {key: (answer["raw"], answer["observation"], answer["truncated"]) for key, answer in lines}

@@ -45,8 +45,8 @@ def steps_logged(out, stage):
 def test_the_chain_survives_a_warning_signal(cluster, corpus, tmp_path):
     out = tmp_path / "a run"
     settings = ["cpt.steps=100", "cpt.checkpoint_every=200", "sft.steps=1", "gspo.steps=1", "eval.max_new_tokens=4"]
-    # Experts divided between two ranks: a layout that the evaluation job's one process must not be refused for.
-    arguments = ["smoke", *overlay(corpus, *settings, "parallel.expert=2"), f"--out={out}"]
+    settings_of_ranks = ["parallel.expert=2", "plan.stage_ranks.eval=2"]
+    arguments = ["smoke", *overlay(corpus, *settings, *settings_of_ranks), f"--out={out}"]
     printed = cluster.run(SLURM / "chain.sh", *arguments, "--shards", 2, "--train", " ".join(ONE_NODE)).stdout
     jobs = dict(line.split() for line in printed.splitlines())
     assert list(jobs) == ["prepare", "merge", "cpt", "sft", "gspo", "evaluate"]
@@ -66,6 +66,7 @@ def test_the_chain_survives_a_warning_signal(cluster, corpus, tmp_path):
     for stage, steps in (("cpt", 100), ("sft", 1), ("gspo", 1)):
         assert [line["step"] for line in metrics(out, stage)] == list(range(1, steps + 1))
     assert (out / "report.html").is_file()
+    assert cluster.job(jobs["evaluate"])["TresPerNode"].endswith("gpu:2")
     shutil.copytree(out / "data", tmp_path / "unbroken/data")
     unbroken = train_alone(small_recipe(corpus, *settings), tmp_path / "unbroken", ["cpt"])
     for got, wanted in zip(metrics(out, "cpt"), metrics(unbroken, "cpt"), strict=True):
