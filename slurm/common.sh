@@ -22,8 +22,10 @@ address() {
 train() {
     local layout status=0 signalled= server_settings=()
     trap 'signalled=yes' USR1 TERM
-    layout=$(trap '' USR1 TERM && nextstate job --stage "$@" --nodes "$SLURM_JOB_NUM_NODES" \
-        --gpus-per-node "${SLURM_GPUS_ON_NODE:?this job has no GPU. Submit it with --gpus-per-node}")
+    # An exclusive job is given all of a node's GPUs, and its layout was planned for those that it asked for.
+    local gpus=${SLURM_GPUS_ON_NODE:?this job has no GPU. Submit it with --gpus-per-node} asked=${SLURM_GPUS_PER_NODE-}
+    [[ ! ${asked##*:} =~ ^[1-9][0-9]*$ ]] || gpus=$((${asked##*:} < gpus ? ${asked##*:} : gpus))
+    layout=$(trap '' USR1 TERM && nextstate job --stage "$@" --nodes "$SLURM_JOB_NUM_NODES" --gpus-per-node "$gpus")
     eval "$layout"
     if ((nodes == 1 && planned_ranks > 8)) && [[ ! ${NEXTSTATE_SIZED-} ]]; then
         fail "the recipe plans $planned_ranks ranks, and this job has one node. Give sbatch --nodes, or submit it with chain.sh --only $1"

@@ -107,7 +107,9 @@ def test_servers_load_each_stage_and_give_the_report_of_one_process(corpus, base
     shutil.rmtree(tmp_path / "evaluation")
     layout = "parallel.expert=2"  # one process could not train with it, and must still evaluate
     with OwnServer(base_run / "sft/model") as server:
-        monkeypatch.setattr("nextstate.inference.local.load_model", lambda *_: pytest.fail("a model was loaded here"))
+        monkeypatch.setattr(
+            "nextstate.inference.local.load_for_sampling", lambda *_: pytest.fail("a model was loaded here")
+        )
         run_recipe(small_recipe(corpus, *settings, f"eval.urls={server.url}", layout), tmp_path)
     assert {stage: answers(tmp_path, stage) for stage in expected} == expected
     assert not list(tmp_path.rglob(".partial-*"))
