@@ -23,7 +23,15 @@ from nextstate.endpoint.client import LiveEndpoint
 from nextstate.endpoint.reply import EndpointDown, RequestFailed
 from nextstate.endpoint.settings import SEEDS
 from nextstate.inference.generator import Generation, GenerationRequest
-from nextstate.inference.weight_groups import GROUP_SECONDS, OWN_GROUP, NcclGroup, TorchGroup, WeightGroup, open_store
+from nextstate.inference.weight_groups import (
+    GROUP_SECONDS,
+    OWN_GROUP,
+    NcclGroup,
+    PackedGroup,
+    TorchGroup,
+    WeightGroup,
+    open_store,
+)
 
 Body = dict[str, Any]
 Listing = tuple[list[str], list[str], list[list[int]]]
@@ -195,7 +203,7 @@ class Vllm(TokenServer):
             return found_by, partial(NcclGroup, unique_id, 0, size, device)
         store = open_store(address)
         found_by = {"master_address": address, "master_port": store.port, "world_size": size}
-        return found_by, partial(TorchGroup, store, OWN_GROUP, 0, size, device)
+        return found_by, partial(PackedGroup, store, 0, size)
 
     async def join(self, invitation: Body, first_rank: int) -> None:
         body = {"init_info": invitation | {"rank_offset": first_rank}}

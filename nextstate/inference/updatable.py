@@ -16,7 +16,7 @@ from torch import Tensor
 
 from nextstate.errors import UserError
 from nextstate.inference.local import LocalGenerator
-from nextstate.inference.weight_groups import OWN_GROUP, NcclGroup, TorchGroup, WeightGroup, join_store, stored_parts
+from nextstate.inference.weight_groups import NcclGroup, PackedGroup, WeightGroup, join_store, stored_parts
 from nextstate.model import lora
 from nextstate.model.loading import build, locate, materialize, open_merged, open_weights, skeleton
 from nextstate.model.tensor_files import TensorFiles
@@ -57,8 +57,7 @@ class UpdatableModel:
             self.release("cache")
 
     def join_by_store(self, address: str, port: int, rank: int, size: int) -> None:
-        cpu = torch.device("cpu")
-        self._enter(TorchGroup(join_store(address, port), OWN_GROUP, rank, size, cpu), cpu)
+        self._enter(PackedGroup(join_store(address, port), rank, size), torch.device("cpu"))
 
     def join_by_id(self, unique_id: bytes, rank: int, size: int) -> None:
         if "nccl" not in self.backends:

@@ -66,7 +66,7 @@ class WeightGroup(ABC):
 
     @abstractmethod
     def broadcast(self, tensors: list[Tensor]) -> None:
-        """Copy rank 0's contiguous tensors into everyone else's, one by one, and wait until that is done."""
+        """Copy rank 0's contiguous tensors into everyone else's, and wait until that is done."""
 
     @abstractmethod
     def close(self) -> None:
@@ -106,6 +106,21 @@ class TorchGroup(WeightGroup):
         group, self._group = self._group, None  # gloo closes its sockets when the last reference goes
         if group is not None:
             group.abort()
+
+
+class PackedGroup(TorchGroup):
+    """For our own server over gloo, where every message costs about a millisecond: a bucket travels as one."""
+
+    def __init__(self, store: dist.TCPStore, rank: int, size: int):
+        super().__init__(store, OWN_GROUP, rank, size, torch.device("cpu"))
+        self._sends = rank == 0
+
+    def broadcast(self, tensors: list[Tensor]) -> None:
+        parts = [tensor.view(-1).view(torch.uint8) for tensor in tensors]
+        flat = torch.cat(parts) if self._sends else torch.empty(sum(map(len, parts)), dtype=torch.uint8)
+        super().broadcast([flat])
+        if not self._sends:
+            torch.split_with_sizes_copy(flat, list(map(len, parts)), out=parts)
 
 
 class _UniqueId(ctypes.Structure):

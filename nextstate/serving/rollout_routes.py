@@ -47,7 +47,7 @@ class CompletionRequest(_Strict):
 
 
 class _InitInfo(_Strict):
-    """An address and a port mean gloo, and an id means NCCL."""
+    """An id means NCCL, as in vLLM. An address and a port mean gloo, with one message for each bucket."""
 
     master_address: str | None = None
     master_port: int | None = Field(None, ge=1, le=65535)
