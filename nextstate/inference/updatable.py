@@ -34,6 +34,8 @@ class UpdatableModel:
         self._transport = self.device
         self._received: dict[str, dict[str, int]] | None = None
         self._peft: dict[str, object] | None = None
+        if any(each.dtype.itemsize < self._dtype.itemsize for each in generator.model.parameters()):
+            self._rebuild(self._base)  # a CPU may hold weights in bf16, which would round a trainer's fp32 updates
 
     @property
     def backends(self) -> list[str]:

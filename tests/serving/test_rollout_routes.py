@@ -6,7 +6,10 @@ import pytest
 import torch
 
 import nextstate
+from nextstate.data.tokenizer import load_tokenizer
+from nextstate.inference.opening import open_generator
 from nextstate.inference.rollout_protocols import Vllm
+from nextstate.inference.updatable import UpdatableModel
 from nextstate.model.sampler import Sampler
 from tests import tiny
 from tests.rollout_server import OwnServer
@@ -59,6 +62,13 @@ def test_a_pause_keeps_or_aborts_a_running_request(server, monkeypatch, mode):
         choice = running.result() if mode == "keep" else complete(server)
     assert choice["token_ids"] == expected["token_ids"]
     assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected["logprobs"]["token_logprobs"], abs=1e-4)
+
+
+def test_a_model_stored_in_bf16_is_widened_to_take_fp32_updates(base_run, tmp_path):
+    load_tokenizer(base_run / "sft/model").save_pretrained(tiny.save(tiny.tiny_model(tiny.DENSE).bfloat16(), tmp_path))
+    with open_generator(tmp_path) as generator:
+        UpdatableModel(generator)
+        assert {each.dtype for each in generator.model.parameters()} == {torch.float32}
 
 
 def test_nothing_is_sampled_from_half_an_update(server, base_run):
