@@ -1,7 +1,9 @@
 """How much memory sampling takes, from shapes alone. The sampler admits requests by it, and `plan` estimates by it."""
 
 import math
+import time
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple, Self
 
 import torch
@@ -101,8 +103,14 @@ def usable(free: float, device: str, prefix_cache: int) -> int:
     return int(share - min(prefix_cache, share / 4))
 
 
+@lru_cache(1)
+def _free_on_host(second: int) -> int:
+    """Read once a second, since reading it would add a twentieth to a small model's short answer."""
+    return free_memory()
+
+
 def free_bytes(device: torch.device) -> int:
     if device.type != "cuda":
-        return free_memory()
+        return _free_on_host(int(time.monotonic()))
     unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + unused
