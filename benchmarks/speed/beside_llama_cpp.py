@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import partial
+from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
@@ -98,13 +99,13 @@ def simulator_step(bench: Bench) -> Iterator[Result]:
     generator.renderer.stop_tokens = frozenset()
     start = len(terminal_log(generator.renderer, 4096)[1].turns) - 1
     trajectory = terminal_log(generator.renderer, 6000)[1]
-    chats = [generator.renderer.messages.prompt(trajectory, start + turn) for turn in range(bench.repeats + 3)]
+    chats = [generator.renderer.messages.prompt(trajectory, start + turn) for turn in range(bench.repeats + 2)]
 
     def ours(chats: Iterator[Any]) -> Any:
         return generator.submit(GenerationRequest(next(chats))).result()
 
     def theirs(server: LlamaServer, chats: Iterator[Any]) -> Any:
-        return server.post("/v1/chat/completions", messages=next(chats), max_tokens=steps, verbose=True, **_GREEDY)
+        return server.post("/v1/chat/completions", messages=next(chats), max_tokens=steps, **_GREEDY)
 
     with generator, without_drafts(), _servers(file, 1, 8192) as servers:
         mine = partial(ours, iter(chats))
@@ -115,13 +116,15 @@ def simulator_step(bench: Bench) -> Iterator[Result]:
         for usage in (answer.usage, *(reply["usage"] for reply in replies)):
             assert usage["prompt_tokens"] == answer.usage["prompt_tokens"] and usage["completion_tokens"] == steps
             assert usage["prompt_tokens_details"]["cached_tokens"] >= 4000
-        difference = _agreement([answer.tokens], [replies[0]["__verbose"]["tokens"]])
+        # They part at the end of the answer, if not before: the peer goes on by banning the stop token.
+        same = len(commonprefix([answer.text, replies[0]["choices"][0]["message"]["content"]]))  # noqa: RUF071
+        assert same, "the texts part at once"
         own, *others = bench.in_turn(mine, *peers)
     config, shapes = generator.model.config, generator.model.shapes
     flops, traffic = decoding_work(config, shapes, 1, steps, 2)
     traffic += steps * 4096 * config.num_hidden_layers * 2 * config.num_key_value_heads * config.head_dim * 4
     case = f"SmolLM2, a simulator step: {steps} after 4K"
-    yield Result(case, servers[0].build, (own, min(others)), difference, flops, traffic)
+    yield Result(case, servers[0].build, (own, min(others)), f"same for {same} characters", flops, traffic)
 
 
 def _write(file: Path, weights: Weights, shape: ModelConfig, shapes: Shapes, kind: gguf_weights.GgufType) -> None:
