@@ -29,6 +29,7 @@ start_servers() {
         fi
         start_server "$index"
     done
+    export NEXTSTATE_JOB_URLS="${urls[*]}" # they end with the job, so the run's recipe does not keep them
     [[ -z $rollouts ]] || server_settings+=(--set "gspo.server.urls=[$rollouts]")
 }
 

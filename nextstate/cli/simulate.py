@@ -1,5 +1,6 @@
 """The commands that use a model as a simulator: `simulate`, `serve` and `train-agent`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -102,6 +103,8 @@ def serve(
         model, model_name, template, chosen_logs(logs, no_logs), handlers, log_tokens, rollouts
     )
     limits = Limits(max_episodes, idle_seconds, max_request_mb << 20, cache_mb << 20, max_new_tokens, context)
+    if rollouts:  # the trainer bounds its own requests, and its calls to pause or resume must get through
+        limits = replace(limits, requests=1 << 20)
     launch.serve(opening, given, tools, examples, None if stdio else (host, port), limits)
 
 

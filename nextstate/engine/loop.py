@@ -11,6 +11,7 @@ from pathlib import Path
 from statistics import fmean
 
 from nextstate.checksums import Damaged
+from nextstate.endpoint.reply import EndpointDown
 from nextstate.engine.background import open_saver
 from nextstate.engine.engine import Engine
 from nextstate.engine.metrics import MetricsLog, profiled, utilisation
@@ -115,7 +116,14 @@ def train(
                     raise Interrupted(f"{folder.name}: {given_up} ({error}). Run the same command to go on") from None
                 kept = f"step {progress.step} is saved" if progress.step else "no step was made"
                 raise UserError(f"{folder.name} has stopped, and {kept}: {error}") from error
-            metrics |= validated()
+            try:
+                metrics |= validated()
+            except EndpointDown:
+                if not _finished(progress, settings):  # a saved last step would never be validated
+                    if world.first:
+                        log.write(progress.step, metrics)
+                    save(wait=True)
+                raise
             if world.first:
                 log.write(progress.step, metrics)
                 advance(status=_status(metrics))

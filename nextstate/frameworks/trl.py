@@ -84,6 +84,8 @@ async def act(self: TrlEnvironment, action: str) -> str:
     Args:
         action: The action, such as a command line in a terminal.
     """
+    if not isinstance(action, str):  # the agent's mistake, which must not void its reward as a simulator's failure does
+        raise TypeError("action must be a string")
     return await self._act(action)
 
 

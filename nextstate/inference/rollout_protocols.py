@@ -61,7 +61,7 @@ class TokenServer(ABC):
         connect = partial(LiveEndpoint, url, "", "rollout server", timeout=timeout, retries=_RETRIES)
         # Paused requests hold every slot of the first client, so the call that resumes them needs another.
         self._sampling, self._control = connect(concurrency=concurrency), connect()
-        self.url, self.paused = self._control.url, False
+        self.url, self.paused, self._resumed_once = self._control.url, False, False
         self._stop_tokens, self._adapters = sorted(stop_tokens), list[str]()
 
     def sample(self, request: GenerationRequest) -> Future[Generation]:
@@ -92,7 +92,10 @@ class TokenServer(ABC):
     async def resume(self) -> None:
         if self.paused:
             await self._call(self._RESUME, {})
-            self.paused = False
+        elif not self._resumed_once:  # an earlier trainer may have died while it was paused
+            with suppress(RequestFailed, EndpointDown):
+                await self._call(self._RESUME, {}, retry=False)
+        self.paused, self._resumed_once = False, True
 
     async def begin_update(self) -> None:
         await self.pause()

@@ -201,7 +201,8 @@ class RolloutServers(Generator):
         probes = [member.server.run(member.server.healthy(_PROBE_SECONDS)) for member in members]
         return [member for member, probe in zip(members, probes, strict=True) if probe.result()]
 
-    def _dispatch(self, request: GenerationRequest, result: Future[Generation]) -> None:
+    def _dispatch(self, request: GenerationRequest, result: Future[Generation], suspect: bool = False) -> None:
+        """A `suspect` request has already made one server fail."""
         with self._lock:
             serving, (prompt, member) = self._those("serving"), self._last
             if self._closed or not serving:
@@ -213,21 +214,38 @@ class RolloutServers(Generator):
             self._last, member.asked = (request.tokens, member), member.asked + 1
             member.running.add(call := member.server.sample(request))
         result.add_done_callback(lambda _: call.cancel())
-        call.add_done_callback(partial(self._settle, member, request, result))
+        call.add_done_callback(partial(self._settle, member, request, result, suspect))
 
     def _settle(
-        self, member: _Member, request: GenerationRequest, result: Future[Generation], call: Future[Generation]
+        self,
+        member: _Member,
+        request: GenerationRequest,
+        result: Future[Generation],
+        suspect: bool,
+        call: Future[Generation],
     ) -> None:
+        def move() -> None:
+            if error:
+                self._leave_out(member, str(error))
+                self._announce()
+            if not result.done():
+                self._dispatch(request, result, suspect or bool(error))
+
+        async def blame() -> None:
+            """A request that fails on every server must not take them all out."""
+            if not await member.server.healthy(_PROBE_SECONDS):
+                return move()
+            with suppress(InvalidStateError):
+                result.set_exception(RequestFailed(f"it failed on two servers: {error}"))
+
         with self._lock:
             member.running.discard(call)
         error = None if call.cancelled() else call.exception()
-        if isinstance(error, EndpointDown):
-            self._leave_out(member, str(error))
-            self._announce()
-        if result.done():
+        if isinstance(error, EndpointDown) and suspect and not self._closed:
+            member.server.run(blame())
             return
         if call.cancelled() or isinstance(error, EndpointDown):
-            return self._dispatch(request, result)
+            return move()
         member.answered += 1
         with suppress(InvalidStateError):  # it was cancelled meanwhile
             result.set_exception(error) if error else result.set_result(call.result())

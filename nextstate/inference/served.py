@@ -3,7 +3,6 @@
 Prompts are tokenised here and answers decoded here, so the result is the local generator's, at the servers' speed.
 """
 
-import shutil
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack
@@ -17,6 +16,7 @@ from nextstate.inference.generator import Generation, GenerationRequest, Generat
 from nextstate.inference.local import LocalGenerator, PromptJob, load_generator
 from nextstate.inference.rollout_servers import RolloutServers
 from nextstate.model import lora
+from nextstate.model.loading import build, open_weights
 from nextstate.model.sampler import Completion
 from nextstate.progress import notice
 
@@ -32,8 +32,12 @@ class ServedFolder(Generator):
             servers = RolloutServers(kind, urls, self._local.renderer.stop_tokens, concurrency, timeout)
             self._servers = stack.enter_context(servers)
             if (folder / lora.CONFIG).exists():  # SGLang knows an adapter by its folder's name, which must be new
-                copy = Path(stack.enter_context(TemporaryDirectory(prefix=".partial-adapter-", dir=folder.parent)))
-                servers.load_adapter(shutil.copytree(folder, copy, dirs_exist_ok=True), [copy.name])
+                room = Path(stack.enter_context(TemporaryDirectory(prefix=".partial-adapter-", dir=folder.parent)))
+                adapted, copy = open_weights(folder), room / room.name
+                assert isinstance(adapted, lora.Adapted)
+                shapes = {name: shape for name, shape in build(adapted).shapes.items() if lora.is_adapter(name)}
+                lora.write_for_servers(copy, adapted, {name: adapted.read(name, shapes[name]) for name in shapes})
+                servers.load_adapter(copy, [copy.name])
             else:
                 servers.load(folder, pause=False)
             self._open = stack.pop_all()

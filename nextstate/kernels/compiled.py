@@ -6,6 +6,7 @@ import os
 import shlex
 import subprocess
 import sys
+import threading
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from torch import Tensor
 from nextstate.atomic import atomic_path
 from nextstate.machine import cache_folder
 
+_BUILDING = threading.Lock()
 _SOURCES = Path(__file__).parent / "c"
 # On Linux, OpenMP is the copy that torch has loaded, so the two share their threads. Apple's compiler has none.
 _FLAGS = ["-O3", "-march=native", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=fast"]
@@ -30,9 +32,10 @@ def library(name: str) -> ctypes.CDLL:
     texts = [path.read_bytes() for path in (source, *sorted(_SOURCES.glob("*.h")))]
     digest = hashlib.sha256(b"".join([_macros(command), repr(_FLAGS).encode(), *texts])).hexdigest()[:16]
     target = cache_folder() / f"{name}-{digest}.so"
-    if not target.exists():
-        with atomic_path(target) as partial:
-            _run([*command, str(source), "-shared", "-fPIC", "-o", str(partial), "-lm"])
+    with _BUILDING:  # two threads would write the same partial file
+        if not target.exists():
+            with atomic_path(target) as partial:
+                _run([*command, str(source), "-shared", "-fPIC", "-o", str(partial), "-lm"])
     return ctypes.CDLL(str(target))
 
 

@@ -155,7 +155,8 @@ def _attention(found: Hardware, dtype: torch.dtype, widths: tuple[int, ...]) -> 
         return _PathChoice(KernelPath.BLOCKED, _USE_BF16)
     if any(width % 8 or width > 256 for width in widths):
         return _PathChoice(KernelPath.BLOCKED, "The fast path needs a head width that is a multiple of 8, up to 256")
-    if found.no_flash_attn_3 == "":
+    # FlashAttention-3 has no deterministic backward pass for the widest heads.
+    if found.no_flash_attn_3 == "" and not torch.are_deterministic_algorithms_enabled():
         return _PathChoice(KernelPath.FLASH_ATTN_3)
     broken = found.no_flash_attn_3 or ""
     if not found.no_flash_attn:

@@ -145,7 +145,8 @@ class Adapted(Weights):
 
     def check(self, shapes: Shapes, stored: Iterable[str]) -> None:
         """Raise if the adapter has a tensor that matches no weight of the base, which would otherwise be ignored."""
-        if unused := set(stored) - {_peft_key(name + side) for name in shapes if self.adapts(name) for side in (A, B)}:
+        names = [name + side for name in shapes if self.adapts(name) for side in (A, B)]
+        if unused := set(stored) - {_peft_key(name, nested) for name in names for nested in (False, True)}:
             raise UserError(f"the adapter's {min(unused)} fits no weight of its base; merge it with PEFT first")
 
 

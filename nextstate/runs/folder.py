@@ -1,5 +1,6 @@
 """A run folder: the recipe and data that it was started with, and which stages have started or finished."""
 
+import os
 import re
 import shutil
 from pathlib import Path
@@ -69,8 +70,15 @@ class RunFolder:
         return recipe
 
     def adopt(self, recipe: Recipe) -> Recipe:
-        """Check the recipe and store it."""
-        write_text(self.recipe, (recipe := self.check(recipe)).to_toml())
+        """Check the recipe and store it, without the URLs of servers that last only as long as this Slurm job."""
+        stored = recipe = self.check(recipe)
+        passing = os.environ.get("NEXTSTATE_JOB_URLS", "").split()
+        if any(url.removesuffix("/v1") in passing for url in recipe.gspo.server.urls):
+            server = recipe.gspo.server.model_copy(update={"urls": []})
+            stored = stored.model_copy(update={"gspo": recipe.gspo.model_copy(update={"server": server})})
+        if recipe.judge.url.removesuffix("/v1") in passing:
+            stored = stored.model_copy(update={"judge": recipe.judge.model_copy(update={"url": ""})})
+        write_text(self.recipe, stored.to_toml())
         return recipe
 
     def data_fingerprint(self) -> str:

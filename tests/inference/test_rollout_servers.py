@@ -55,3 +55,18 @@ def test_a_silent_server_is_noticed_and_a_failed_ones_requests_move(tmp_path, mo
             hanging = servers.submit(GenerationRequest((), 4, seed=1, tokens=[1]))
             assert servers.submit(asked(1)).result().tokens == hanging.result().tokens == [3]
     assert "going on with 1 of 2 servers" in capsys.readouterr().err
+
+
+def test_a_request_that_fails_everywhere_costs_one_server_and_an_old_pause_is_lifted(tmp_path):
+    resumed = []
+
+    def route(path, body):
+        resumed.extend([path] * (path == "/resume"))
+        return Raw(200, "{}") if path == "/v1/completions" and body["prompt"] == [13] else REPLY
+
+    with ChatServer(None) as a, ChatServer(None) as b, ChatServer(None) as c:
+        a.route = b.route = c.route = route
+        with RolloutServers("vllm", [a.url, b.url, c.url], (), 8, 60) as servers:
+            servers.load(tmp_path, pause=False)
+            assert "failed on two servers" in str(servers.submit(asked(13)).exception())
+            assert (servers.serving, servers.submit(asked(1)).result().tokens, len(resumed)) == (2, [3], 3)

@@ -6,6 +6,7 @@ from pkgutil import resolve_name
 
 import pytest
 
+from nextstate.runs.recipe import load_recipe
 from tests.release import surface
 from tests.release.harness import RELEASES, differences, read_json, unpack
 from tests.release.uses import USES
@@ -40,6 +41,13 @@ def test_use(version, use, tmp_path, monkeypatch, need_program):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])  # loading a reward adds its folder, which also holds a plug-in
     assert differences(EXPECTED[version][use], json.loads(json.dumps(USES[use]()))) == []
+
+
+def test_a_stored_recipe_keeps_its_fingerprint(tmp_path):
+    """Stored references and lessons are found by it. A new recipe key must be listed in `_UNUSED`."""
+    unpack(RELEASES / "0.1.0" / "files.tar.xz", tmp_path)
+    recipe = load_recipe([tmp_path / "run" / "recipe.toml"], ["judge.rubric=1"])
+    assert recipe.fingerprint("gspo") == "caa70d754763584b"
 
 
 @pytest.mark.parametrize(

@@ -185,6 +185,12 @@ class Gspo(Stage):
         """Measure how far the servers' log-probs are from the trainer's. Overlapped rollouts get weights from that."""
         settings, gaps = self.settings, list[Tensor]()
         temperature = settings.temperature if self._scaled else 1.0
+        if settings.overlaps and temperature != settings.temperature:
+            self._warn(
+                "temperature",
+                "these servers give log-probs before the temperature, so lag is corrected only approximately. "
+                "Set gspo.temperature=1 for exact importance weights",
+            )
         for minibatch in minibatches:
             ours: Sequence[Sequence[Tensor]] = [
                 [each.old_logprobs for each in group if each.old_logprobs is not None] for group in minibatch
