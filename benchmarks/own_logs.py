@@ -16,7 +16,7 @@ from pathlib import Path
 from nextstate.data.pools import held_out_sample, task_hash
 from nextstate.data.prepared import Prepared
 from nextstate.evaluation.results import TurnResult, every_turn, predict_and_judge
-from nextstate.evaluation.summary import figures
+from nextstate.evaluation.summary import summarise
 from nextstate.evaluation.tables import cell
 from nextstate.grounding.grounded_model import nearest
 from nextstate.grounding.logs import Logs
@@ -60,7 +60,7 @@ def ask(
 
 
 def show(name: str, *systems: dict) -> None:
-    cells = (f"{each.text} ({each.interval})" for each in (cell(system, "score") for system in systems))
+    cells = (f"{each.text} ({each.interval})" for each in (cell(system, "overall") for system in systems))
     print(f"| {name} | {systems[0]['rows']} | {' | '.join(cells)} |", flush=True)
 
 
@@ -70,7 +70,7 @@ def compare_training(corpora: list[Path], out: Path, settings: list[str]) -> Non
         run, report = trained(logs, "with", out, settings)
         _, plain = trained(logs, "without", out, [*settings, "grounding.log_tokens=0"])
         longest = fit_to_data(load_recipe([str(run / "recipe.toml")], []), Prepared(run / "data")).eval.max_new_tokens
-        shown = figures(ask(run, held_out(run, report), run / "evaluation" / "shown.jsonl", longest, None))
+        shown = summarise(ask(run, held_out(run, report), run / "evaluation" / "shown.jsonl", longest, None))
         ours = report["grounding"]
         show(logs.name, plain["grounding"]["model_alone"], shown, ours["logs_alone"], ours["both"])
 
@@ -84,8 +84,8 @@ def compare_prompting(model: str, corpora: list[Path], out: Path, settings: list
         journals = {budget: run / "evaluation" / f"prompted-{budget}.jsonl" for budget in (0, PROMPTED_TOKENS)}
         arms = [ask(model, queries, journal, PROMPTED_TOKENS, budget) for budget, journal in journals.items()]
         pooled = [so_far + arm for so_far, arm in zip(pooled, arms, strict=True)]
-        show(logs.name, *map(figures, arms))
-    show("all", *map(figures, pooled))
+        show(logs.name, *map(summarise, arms))
+    show("all", *map(summarise, pooled))
     unusable = [sum(result.answer.observation is None for result in arm) for arm in pooled]
     print(f"Answers that were cut off or had no tags: {unusable[0]} and {unusable[1]}")
 
