@@ -18,18 +18,17 @@ import tempfile
 from itertools import islice
 from pathlib import Path
 
-from nextstate.machine import cores
-
 HERE = Path(__file__).parents[1]
 
 
-def pace(checkout: Path, recipe: Path, folder: Path, precision: str, threads: int, busy: int, steps: int) -> float:
+def pace(checkout: Path, recipe: Path, folder: Path, precision: str, threads: str, busy: int, steps: int) -> float:
     run = folder / "run"
     shutil.rmtree(run, ignore_errors=True)
     settings = [f"data.sources={folder / 'episodes.jsonl'}", f"cpt.steps={steps}", f"parallel.precision={precision}"]
     command = [sys.executable, "-m", "nextstate", "train", recipe, "--stage=cpt", f"--out={run}"]
     command += [f"--set={each}" for each in settings]
-    environment = os.environ | {"PYTHONPATH": str(checkout), "OMP_NUM_THREADS": str(threads)}
+    environment = {name: value for name, value in os.environ.items() if name != "OMP_NUM_THREADS"}
+    environment |= {"PYTHONPATH": str(checkout)} | ({"OMP_NUM_THREADS": "1"} if threads == "one" else {})
     others = []
     with subprocess.Popen(command, cwd=checkout, env=environment, stderr=subprocess.PIPE, text=True) as training:
         said = []
@@ -50,10 +49,10 @@ def pace(checkout: Path, recipe: Path, folder: Path, precision: str, threads: in
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("other", type=Path, help="a checkout to compare with")
-    other, everyone = parser.parse_args().other.resolve(), cores()
-    cases = [(other, "fp32", everyone, 0, 30), (HERE, "fp32", everyone, 0, 40), (HERE, "mixed", everyone, 0, 40)]
-    cases += [(HERE, "mixed", 1, 0, 20)]
-    cases += [(HERE, "mixed", threads, busy, 20) for busy in (1, 3) for threads in (everyone, 1)]
+    other = parser.parse_args().other.resolve()
+    cases = [(other, "fp32", "default", 0, 30), (HERE, "fp32", "default", 0, 40), (HERE, "mixed", "default", 0, 40)]
+    cases += [(HERE, "mixed", "one", 0, 20)]
+    cases += [(HERE, "mixed", threads, busy, 20) for busy in (1, 3) for threads in ("default", "one")]
     print("| checkout | precision | threads | busy processes | tokens a second |")
     with tempfile.TemporaryDirectory() as folder:
         with lzma.open(HERE / "nextstate/data/corpora/terminal.jsonl.xz") as corpus:

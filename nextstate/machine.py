@@ -1,6 +1,7 @@
 """What this machine gives a process: its cores, its memory, and a folder for what can be made again."""
 
 import os
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -35,3 +36,11 @@ def wait_briefly_for_threads() -> None:
     """
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+
+
+def switch_threads_often() -> None:
+    """Make a thread that runs Python give way after 0.2 ms, and not after the usual 5.
+
+    A thread that runs the model gives up the interpreter at every kernel, and would wait that long to get it back.
+    """
+    sys.setswitchinterval(2e-4)

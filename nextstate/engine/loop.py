@@ -18,6 +18,7 @@ from nextstate.engine.metrics import MetricsLog, profiled, utilisation
 from nextstate.engine.saving import Describe, drop_older, newest_sound, step_folder
 from nextstate.engine.settings import LoggingSettings, StageSettings
 from nextstate.engine.stage import Stage, Stalled, run_update
+from nextstate.engine.threads import sharing_cores
 from nextstate.engine.world import Ranks
 from nextstate.errors import Interrupted, UserError
 from nextstate.model.checkpoint import Progress, Selection
@@ -97,6 +98,7 @@ def train(
         stage.signalled = lambda: bool(signals)
         if world.first:
             log = stack.enter_context(closing(MetricsLog(folder, progress.step, logging)))
+        adapt_threads = stack.enter_context(sharing_cores(world.device))
         saver = stack.enter_context(open_saver(engine, describe))
         advance = stack.enter_context(world.progress(folder.name, settings.steps, progress.step))
         if not progress.step and (metrics := validated()) and world.first:
@@ -133,6 +135,7 @@ def train(
                     f"Start a new run with a lower {folder.name}.learning_rate, or with parallel.precision=fp32"
                 )
             saver.check()
+            adapt_threads()
             stopping = world.anyone(bool(signals))
             if stopping or progress.step % settings.checkpoint_every == 0 or _finished(progress, settings):
                 save(wait=stopping or _finished(progress, settings))

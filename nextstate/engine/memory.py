@@ -92,8 +92,8 @@ def estimate(model: LanguageModel, config: ModelConfig, parallel: ParallelSettin
         kept_layers += attending * config.num_attention_heads * (config.head_dim * width + 4)
     # The backward pass of a layer needs about as much again, and the experts' rows three times over.
     scratch = max(max(saved), 3 * config.num_experts_per_tok * hidden * width * bool(config.num_experts))
-    if work.device == "cpu":  # its kernels work in place, and the experts' need only one row for each choice
-        scratch = max(max(saved) / 2, config.num_experts_per_tok * hidden * width * bool(config.num_experts))
+    if work.device == "cpu":  # its kernels work in place, and hold no row for each choice of an expert
+        scratch = max(saved) / 2
     logits = min(tokens * config.vocab_size, CHUNK_LOGITS[work.device])
     head_gradient = config.vocab_size * hidden * 4 * (len(trained) == len(parameters))
 
@@ -107,7 +107,7 @@ def estimate(model: LanguageModel, config: ModelConfig, parallel: ParallelSettin
         * sum(each.numel() * len(slots(name, tuple(each.shape), work.optimizer)) for name, each in trained.items()),
         "working weights": working,
         "activations": tokens * (kept_layers + scratch),
-        "loss": 8 * logits + head_gradient,
+        "loss": (8 if work.device == "cuda" else 4) * logits + head_gradient,
     }
     rounded = {part: math.ceil(size) for part, size in parts.items()}
     if work.sampled:  # rollouts run while no gradient or activation exists, so only the excess counts
@@ -128,12 +128,10 @@ def _saved_per_token(config: ModelConfig, attends: bool, parallel: ParallelSetti
     else:
         heads, dk, dv = config.linear_num_value_heads, config.linear_key_head_dim, config.linear_value_head_dim
         channels = 2 * config.linear_num_key_heads * dk + heads * dv
-        saved += (3 * channels + 5 * heads * dv) * width
-        chunk = 64 if work.device == "cuda" else min(64, dk)
-        # fla keeps one triangle a chunk, and recomputes the rest. Our own path keeps all of it, in fp32.
-        saved += heads * (
-            chunk * width if work.device == "cuda" else 4 * (3 * dk + 2 * dv + 3 * chunk + dk * dv / chunk)
-        )
+        if work.device == "cuda":  # fla keeps one triangle for each chunk of 64 tokens, and recomputes the rest
+            saved += (3 * channels + 5 * heads * dv + heads * 64) * width
+        else:  # the C kernel keeps a state for each block of 128 tokens
+            saved += (2 * channels + 5 * heads * dv) * width + 4 * heads * dk * dv / 128
     if not config.num_experts:
         return saved + 4 * config.intermediate_size * width
     inner = (3 if work.device == "cuda" else 2) * config.moe_intermediate_size  # a CPU recomputes the activation

@@ -18,6 +18,7 @@ from nextstate.grounding.opening import is_no_model, logs_for
 from nextstate.inference.generator import Generator
 from nextstate.inference.opening import is_url, open_generator
 from nextstate.inference.world_model import PromptedModel
+from nextstate.machine import switch_threads_often
 from nextstate.progress import notice
 from nextstate.serving import listener
 from nextstate.serving.episodes import EpisodeOptions, Episodes
@@ -62,6 +63,7 @@ def serve(
     if address:
         import_extra("fastapi", "serve")
         import_extra("uvicorn", "serve")
+    switch_threads_often()
     defaults, toolset = _defaults(start), read_toolset(tools, examples) if tools else None
     with ExitStack() as stack, suppress(KeyboardInterrupt):
         if address:

@@ -174,11 +174,12 @@ def test_a_reply_that_was_broken_off_is_neither_returned_nor_cached(reason, tmp_
 
 def test_new_weights_are_not_used_until_the_server_has_really_reset_its_cache(tmp_path, monkeypatch):
     monkeypatch.setattr("nextstate.inference.rollout_protocols._WAITS", (0, 0, 0))
-    answers, routes = iter(["", *['{"success": false}'] * 2, '{"success": true}', "", *['{"success": false}'] * 3]), []
+    refused, routes = '{"success": false}', []
+    answers = iter(["", refused, refused, '{"success": true}', "", "", refused, refused, refused])
 
     with ChatServer(None) as server, RolloutServers("vllm", [server.url], (), 1, 60) as servers:
         server.route = lambda route, _: (routes.append(route), Raw(200, next(answers)))[1]
         servers.load(tmp_path, pause=False)
-        assert routes == ["/collective_rpc", *["/reset_prefix_cache"] * 3]
+        assert routes == ["/collective_rpc", *["/reset_prefix_cache"] * 3, "/resume"]
         with pytest.raises(EndpointDown, match="reset_prefix_cache answered"):
             servers.load(tmp_path, pause=False)

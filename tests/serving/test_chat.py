@@ -19,6 +19,7 @@ from nextstate.cli.main import app
 from nextstate.data.prepared import Prepared
 from nextstate.data.prompting import Prompting
 from nextstate.data.trajectory import read_trajectories, write_trajectories
+from nextstate.engine.world import Ranks
 from nextstate.inference.generator import GenerationRequest
 from nextstate.inference.opening import open_generator
 from nextstate.inference.world_model import PromptedModel, Query
@@ -296,7 +297,7 @@ def test_one_model_gives_the_same_answer_by_every_way_in(run, trajectories, tmp_
     opened, trajectory = open_backend(folder, max_new_tokens=LIMIT), trajectories[1]
     model, renderer, query = opened.simulator.predictor, opened.generator.renderer, Query(trajectory, 2)
     prompt = renderer.prompt(renderer.history(trajectory), 2, reasoning)  # as in training
-    engine = SimpleNamespace(model=opened.generator.model, sampling=nullcontext, world=SimpleNamespace(anyone=bool))
+    engine = SimpleNamespace(model=opened.generator.model, sampling=nullcontext, world=Ranks())
     training = EngineGenerator(engine, renderer, reasoning)
     ((_, rollout),) = training.generate([GenerationRequest((), LIMIT, tokens=prompt)])
     expected = renderer.read(rollout.tokens, reasoning).observation

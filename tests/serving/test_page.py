@@ -235,5 +235,5 @@ def test_a_model_at_a_url_that_refuses_fails_or_hangs_loses_nothing(user):
         user.act("b", "fine", "")
         user.press("Stop")
         replies.append(tagged("back"))
-        release.set()
         user.act("b", "fine", "back")
+        release.set()  # only now: a reply that beat the Stop to the server would rightly count

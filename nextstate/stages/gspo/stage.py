@@ -19,6 +19,7 @@ from nextstate.engine.stage import Stage, Stalled, Update
 from nextstate.engine.world import Ranks
 from nextstate.errors import UserError
 from nextstate.inference.generator import Generator
+from nextstate.machine import switch_threads_often
 from nextstate.progress import notice
 from nextstate.scoring.reward import Rewards
 from nextstate.scoring.rubric import DIMENSIONS
@@ -137,6 +138,7 @@ class Gspo(Stage):
     @cached_property
     def _queue(self) -> RolloutQueue:
         assert self.servers
+        switch_threads_often()  # the requests and the judge run on threads beside the training
         self._open.callback((queue := RolloutQueue(self._inputs, self.servers)).close)
         return queue
 
