@@ -15,7 +15,7 @@ import transformers
 from benchmarks.speed import beside_llama_cpp, growth, inference, kernels, trainers, training
 from benchmarks.speed.bench import SHAPES, Bench, table
 from nextstate.kernels.paths import kernel_paths
-from nextstate.progress import progress
+from nextstate.progress import notice, progress
 
 LLAMA_CPP = {
     "llama-decoding": beside_llama_cpp.decoding,
@@ -60,7 +60,9 @@ def main() -> None:
         results = []
         with progress("timing", len(chosen)) as advance:
             for name in chosen:
-                results += COMPARISONS[name](bench) if name in COMPARISONS else []
+                for result in COMPARISONS[name](bench) if name in COMPARISONS else []:
+                    results.append(result)  # and say it now, in case a later case fails
+                    notice(f"{result.case}: {result.seconds[0]:.3g} s, against {result.seconds[1]:.3g}")
                 bench.measure_peaks()
                 advance(status=name)
         print(f"measured peaks: {bench.peak_flops / 1e9:,.0f} GFLOP/s, {bench.peak_bytes / 1e9:,.0f} GB/s")

@@ -111,7 +111,7 @@ def copying(bench: Bench) -> Iterator[Result]:
 
         assert drafted() == plain() == [page]
         seconds = bench.in_turn(drafted, plain)
-    flops, _ = decoding_work(bench.shape, bench.shapes, 1, len(page, bench.dtype.itemsize))
+    flops, _ = decoding_work(bench.shape, bench.shapes, 1, len(page), bench.dtype.itemsize)
     yield Result(f"a page of {len(page)}, 5% of its rows new", "no drafts", seconds, "same tokens", flops)
 
 
