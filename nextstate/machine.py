@@ -44,3 +44,9 @@ def switch_threads_often() -> None:
     A thread that runs the model gives up the interpreter at every kernel, and would wait that long to get it back.
     """
     sys.setswitchinterval(2e-4)
+
+
+def give_way() -> None:
+    """Lower the priority of this thread and of those that it starts. Only Linux has a priority for each thread."""
+    if sys.platform == "linux":
+        os.nice(10)

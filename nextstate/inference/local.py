@@ -25,6 +25,7 @@ from nextstate.hashing import folder_stamp
 from nextstate.inference.calibration import Calibration
 from nextstate.inference.generator import Generation, GenerationRequest, Generator, OnDelta
 from nextstate.inference.splitter import Splitter
+from nextstate.machine import give_way
 from nextstate.model.cache_size import MAX_PREFILL
 from nextstate.model.forest import common_prefix
 from nextstate.model.hybrid import HybridModel
@@ -65,7 +66,7 @@ class LocalGenerator(Generator):
         )
         self.cache, self._load = PrefixCache(cache_bytes), load
         # Long prompts are read on a thread of their own, so that they do not hold up everyone else's steps.
-        self._short, self._long = _Lane(self._sampler), _Lane(partial(self._sampler, _LONG_PIECE))
+        self._short, self._long = _Lane(self._sampler), _Lane(partial(self._sampler, _LONG_PIECE), give_way)
 
     @cached_property
     def model(self) -> LanguageModel:
@@ -186,8 +187,8 @@ class LocalGenerator(Generator):
 class _Lane:
     """A sampler on a thread. Jobs from any thread join its running batch."""
 
-    def __init__(self, new_sampler: Callable[[], Batcher]):
-        self._new_sampler, self._thread, self._closed = new_sampler, ThreadPoolExecutor(1, "sampler"), False
+    def __init__(self, new_sampler: Callable[[], Batcher], on_start: Callable[[], None] | None = None):
+        self._new_sampler, self._thread, self._closed = new_sampler, ThreadPoolExecutor(1, "sampler", on_start), False
         self._arrivals: SimpleQueue[PromptJob] = SimpleQueue()
         self._running: dict[Completion, PromptJob] = {}
         self._paused = False

@@ -1,5 +1,6 @@
 """The routes under /v1/episodes: `Episode`'s methods over HTTP."""
 
+import asyncio
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -59,8 +60,10 @@ def episode_routes(episodes: Episodes) -> APIRouter:
         body = await read_body(request, _NewEpisode)
         name = episodes.open(EpisodeOptions(**{key: getattr(body, key) for key in body.model_fields_set - {"turns"}}))
         episode = episodes.get(name)
-        for turn in body.turns:
+        for number, turn in enumerate(body.turns, 1):
             episode.observe(turn.action, turn.observation, turn.instruction)
+            if number % 20 == 0:
+                await asyncio.sleep(0)  # a long history must not hold up other clients
         return describe(name)
 
     @router.get("/{name}")
