@@ -32,6 +32,7 @@ def test_a_server_whose_every_slot_is_taken_can_still_be_paused_and_resumed(tmp_
     with ChatServer(None) as server, RolloutServers("vllm", [server.url], (), 40, 60) as servers:
         server.route = route
         servers.load(tmp_path, pause=False)
+        resumed.clear()  # the first weights also lift any old pause
         calls = [servers.submit(asked(token)) for token in range(44)]
         until(lambda: len(waiting) >= 40)
         assert (len(waiting), servers.has_room(1)) == (40, False)
