@@ -71,13 +71,12 @@ def train_tokenizer(
     for trajectory in sample:
         domains[trajectory.domain].append(trajectory)
     texts, runs, passages = list[str](), list[str](), list[str]()
-    room = min(vocab_size // 2, (vocab_size - 300) * 3 // 4)  # for passages; the bytes come first
     for trajectories in domains.values():
         rendered = [_texts(trajectory, next(wordings)) for trajectory in trajectories]
         turns = [turn for trajectory in trajectories for turn in trajectory.turns]
         texts += (own := list(chain(*rendered)))
         if _has_long_turns(trajectories):
-            passages += stock_passages(rendered, most=room // len(domains))
+            passages += stock_passages(rendered, most=_room_for_passages(vocab_size) // len(domains))
         else:
             runs += common_runs(own, len(turns), most=vocab_size // 8 // len(domains))
 
@@ -86,6 +85,11 @@ def train_tokenizer(
     if passages:
         runs, passages = [], runs + passages
     return _trained(texts, vocab_size, runs, passages, _splitter(runs + passages))
+
+
+def _room_for_passages(vocab_size: int) -> int:
+    """The bytes come first."""
+    return min(vocab_size // 2, (vocab_size - 300) * 3 // 4)
 
 
 def _has_long_turns(trajectories: Sequence[Trajectory]) -> bool:
@@ -114,10 +118,11 @@ def _for_copying(
     tasks = defaultdict[int, list[str]](list)
     for trajectory in sample:
         own = [text for turn in trajectory.turns for text in (messages.user(turn), turn.observation)]
-        texts += dict.fromkeys(own := [messages.system(trajectory), *map(messages.markup.escape, own)])
+        own = [messages.system(trajectory), *map(messages.markup.escape, own)]
+        texts += dict.fromkeys(own)
         tasks[task_hash(trajectory)] += [part for text in own for part in _VALUE.split(text)]
-    room = min(vocab_size // 2, (vocab_size - 300) * 3 // 4)
-    passages = [LOGGED, *_LOGGED_TAGS, *stock_passages(list(tasks.values()), most=max(0, room - 1 - len(_LOGGED_TAGS)))]
+    room = max(0, _room_for_passages(vocab_size) - 1 - len(_LOGGED_TAGS))
+    passages = [LOGGED, *_LOGGED_TAGS, *stock_passages(list(tasks.values()), most=room)]
     size = min(vocab_size, 256 + len(_CONTROL) + len(_TAGS) + len(set(passages)) + word_pieces)
     return _trained(texts, size, [], passages, _splitter(passages))
 

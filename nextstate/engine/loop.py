@@ -112,9 +112,9 @@ def train(
                     save(wait=True, whole_step=False)
                 saver.wait()
                 if isinstance(error, Stalled) and world.anyone(bool(signals)):
-                    given_up = f"gave up step {progress.step + 1}" + f" and saved step {progress.step}" * bool(
-                        progress.step
-                    )
+                    given_up = f"gave up step {progress.step + 1}"
+                    if progress.step:
+                        given_up += f" and saved step {progress.step}"
                     raise Interrupted(f"{folder.name}: {given_up} ({error}). Run the same command to go on") from None
                 kept = f"step {progress.step} is saved" if progress.step else "no step was made"
                 raise UserError(f"{folder.name} has stopped, and {kept}: {error}") from error
