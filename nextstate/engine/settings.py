@@ -82,6 +82,8 @@ class ParallelSettings(Settings):
     """The most tokens in one forward pass of a context group. A larger trajectory or GSPO group runs alone."""
     recompute: bool | Literal["selective"] = False
     """Keep only each layer's input, and run it again in the backward pass. `selective` keeps attention's output too."""
+    compile: bool = False
+    """Run the layers of training through `torch.compile`. Not with LoRA, DeepSpeed or `expert` above 1."""
     expert: PositiveInt = 1
     """Ranks that divide the experts between them."""
     context: PositiveInt = 1
@@ -115,6 +117,8 @@ def check_layout(parallel: ParallelSettings, stage: StageSettings, config: Model
         for key in ("expert", "context", "shard"):
             if getattr(parallel, key) != ParallelSettings.model_fields[key].default:
                 raise UserError(f"parallel.{key} needs parallel.engine=torch; the deepspeed engine is ZeRO alone")
+    if parallel.compile and (parallel.engine == "deepspeed" or parallel.expert > 1 or not config):
+        raise UserError("parallel.compile needs our own layers, parallel.engine=torch and parallel.expert=1")
     for key, size in (("shard", parallel.shard or ranks), ("context", parallel.context), ("expert", parallel.expert)):
         if ranks % size:
             raise UserError(

@@ -28,7 +28,7 @@ class TorchEngine(Engine):
     def __init__(self, source: Weights, settings: StageSettings, parallel: ParallelSettings, world: Ranks):
         super().__init__(source, settings, parallel, world)
         self.model = model = build(source, frozen_dtype=self.dtype)
-        model.compute_dtype, model.recompute = self.dtype, parallel.recompute
+        model.compute_dtype, model.recompute, model.compiles = self.dtype, parallel.recompute, parallel.compile
         self.shapes, self._context = model.shapes, None
         if world.size > 1 or parallel.offload:
             world.form_group()

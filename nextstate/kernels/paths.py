@@ -208,7 +208,7 @@ class _Operation(NamedTuple):
     on_accelerator: Callable[[Hardware, torch.dtype, tuple[int, ...]], _PathChoice]
     on_cpu: KernelPath | Callable[[torch.dtype, tuple[int, ...]], _PathChoice] = KernelPath.TORCH
     traced: KernelPath = KernelPath.TORCH
-    """For fake and meta tensors: a path that uses only torch operators, and reads no value on the host."""
+    """For fake, meta and compiled tensors: a path of torch operators alone, which reads no value on the host."""
 
 
 _OPERATIONS = {
@@ -233,7 +233,9 @@ def kernel_paths(device: torch.device | str, dtype: torch.dtype) -> dict[str, st
 
 def path_for(operation: str, x: Tensor, *widths: int) -> KernelPath:
     """Return the path for activations like `x`. `widths` are the sizes that the fast path has limits on."""
-    return _OPERATIONS[operation].traced if is_traced(x) else _announced(operation, x.device, x.dtype, widths)
+    if torch.compiler.is_compiling() or is_traced(x):
+        return _OPERATIONS[operation].traced
+    return _announced(operation, x.device, x.dtype, widths)
 
 
 def is_traced(x: Tensor) -> bool:

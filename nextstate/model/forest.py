@@ -19,6 +19,7 @@ from nextstate.kernels.attention import forest_attention
 from nextstate.kernels.convolution import causal_conv
 from nextstate.kernels.delta_rule import delta_rule
 from nextstate.kernels.segments import Indices, Segments
+from nextstate.model.config import ModelConfig
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,6 +117,11 @@ class DeltaHeads(NamedTuple):
     value_heads: int
     key_dim: int
     value_dim: int
+
+    @classmethod
+    def of(cls, config: ModelConfig) -> Self:
+        counts = config.linear_num_key_heads, config.linear_num_value_heads
+        return cls(*counts, config.linear_key_head_dim, config.linear_value_head_dim)
 
     @property
     def widths(self) -> list[int]:

@@ -14,8 +14,9 @@ from torch.utils.checkpoint import checkpoint, noop_context_fn
 from nextstate.kernels.attention import keeping_attention
 from nextstate.kernels.cross_entropy import linear_logprobs
 from nextstate.kernels.segments import Indices
+from nextstate.model.compiling import OpaqueMixer, compiled
 from nextstate.model.config import ModelConfig
-from nextstate.model.forest import Forest, ForestMixer, Mixer, Sample
+from nextstate.model.forest import DeltaHeads, Forest, ForestMixer, Mixer, Sample
 from nextstate.model.language_model import LanguageModel, Scores
 from nextstate.model.layers import MLP, Attention, GatedDeltaNet, RMSNorm, Weight
 from nextstate.model.moe import MixtureOfExperts, RouterTotals
@@ -41,6 +42,12 @@ class Layer(nn.Module):
         self, x: Tensor, mixer: Mixer, multiplicity: Tensor | None, rows: Tensor | None
     ) -> tuple[Tensor, RouterTotals | None]:
         """RouterTotals is returned, not stored, so that it stays in the graph when the layer is recomputed."""
+        run = compiled(Layer._run) if isinstance(mixer, OpaqueMixer) else Layer._run
+        return run(self, x, mixer, multiplicity, rows)
+
+    def _run(
+        self, x: Tensor, mixer: Mixer, multiplicity: Tensor | None, rows: Tensor | None
+    ) -> tuple[Tensor, RouterTotals | None]:
         x = x + (self.self_attn if self.attends else self.linear_attn)(self.input_layernorm(x), mixer)
         kept = x if rows is None else x.index_select(0, rows)
         if isinstance(self.mlp, MLP):
@@ -83,6 +90,8 @@ class HybridModel(LanguageModel):
         x = F.embedding(tokens, self.model.embed_tokens.weight, self.config.variant.padding_token).to(
             self.compute_dtype
         )
+        if self.compiles and labels is not None:
+            mixer = OpaqueMixer(mixer, DeltaHeads.of(self.config))
         routings = []
         for layer in self.model.layers:
             # Nothing reads the other rows after the last layer has mixed them.

@@ -23,6 +23,8 @@ class LanguageModel(nn.Module, ABC):
     compute_dtype = torch.float32
     recompute: bool | Literal["selective"] = False
     """Keep only each layer's input, and run it again in the backward pass. `selective` keeps attention's output too."""
+    compiles = False
+    """Score with layers under `torch.compile`."""
 
     shares_prefixes = True
     sharded = False

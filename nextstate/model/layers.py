@@ -60,12 +60,7 @@ class GatedDeltaNet(nn.Module):
     def __init__(self, config: ModelConfig, layer: int):
         super().__init__()
         self.layer = layer
-        self.heads = heads = DeltaHeads(
-            config.linear_num_key_heads,
-            config.linear_num_value_heads,
-            config.linear_key_head_dim,
-            config.linear_value_head_dim,
-        )
+        self.heads = heads = DeltaHeads.of(config)
         self.dt_bias = nn.Parameter(torch.empty(heads.value_heads))
         self.A_log = nn.Parameter(torch.empty(heads.value_heads))
         self.conv1d = Weight(sum(heads.widths), 1, config.linear_conv_kernel_dim)

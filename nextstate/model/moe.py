@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from nextstate.kernels.experts import routed_experts
 from nextstate.kernels.router import router_importance, top_experts
+from nextstate.model.compiling import opaque_experts
 from nextstate.model.config import ModelConfig
 from nextstate.model.layers import MLP, Linear
 
@@ -42,7 +43,7 @@ class Experts(nn.Module):
         self.kernel: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor] = routed_experts
 
     def forward(self, x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
-        return self.kernel(
+        return (opaque_experts if torch.compiler.is_compiling() else self.kernel)(
             x, choices, weights, *(self.effective(name, x.dtype) for name in ("gate_up_proj", "down_proj"))
         )
 
