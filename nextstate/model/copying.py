@@ -78,8 +78,8 @@ class CopyingCircuit:
         group = config.num_attention_heads // config.num_key_value_heads
         if name in ("q_norm.weight", "k_norm.weight"):
             tensor[config.rotary_dim :] = (_SHARPNESS / width**0.5) ** 0.5 - 1
-        for head in range(config.num_key_value_heads):
-            carried = max(0, min(width, self.half - head * width))
+        for head in range(min(config.num_key_value_heads, -(-self.half // width))):  # the others stay free
+            carried = min(width, self.half - head * width)
             if name in ("q_proj.weight", "k_proj.weight"):
                 first, lag = (2 * group * head * width, 0) if name == "q_proj.weight" else (head * width, 1)
                 _connect(tensor, first + config.rotary_dim, self._slot(lag), near, 1)
