@@ -15,6 +15,7 @@ ENVIRONMENTS = {
     "web": "nextstate.envs.web.environment:Browser",
     "os": "nextstate.envs.desktop.environment:Desktop",
     "android": "nextstate.envs.android:Android",
+    "api": "nextstate.envs.api.environment:MadeUpApis",
 }
 _OUTLINES = {"terminal": "nextstate.envs.terminal.environment:TerminalOutline"}
 

@@ -1,4 +1,4 @@
-"""What all seven environments promise."""
+"""What every built-in environment promises."""
 
 import pytest
 
