@@ -10,6 +10,7 @@ still take under a second.
 
 import argparse
 import asyncio
+import gc
 import json
 import re
 import statistics
@@ -229,6 +230,7 @@ def main() -> None:
 
     fresh = PromptedModel(open_generator(options.model, context=LARGE_CONTEXT if options.large else None))
     with served(options.model, fresh.generator.context) as (url, server):
+        gc.freeze()  # as the server does, so that the clients' own pauses do not count as its
         print(f"{options.episodes} clients for {options.seconds:g} seconds", file=sys.stderr)
         record, memory = asyncio.run(watched(url, server, fresh, options.episodes, options.seconds, options.large))
     print(f"Asking again for {len(record.answers):,} answers, with fresh prompts", file=sys.stderr)

@@ -1,6 +1,7 @@
 """`nextstate serve`: check the options, open the model, and serve it over HTTP or standard input."""
 
 import asyncio
+import gc
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -139,6 +140,7 @@ def _serve_http(episodes: Episodes, generator: Generator | None, key: str, liste
         notice(f"  rollouts  {url}  (for gspo.server.urls. Whoever can reach it can replace its weights)")
     if episodes.tools:
         notice(f"  MCP       {url}/mcp" if mcp else "  MCP       needs the extra: pip install '.[mcp]'")
+    gc.freeze()  # a full collection would walk all of torch's objects, and stall every client meanwhile
     server_for(app).run(sockets=[listening])
 
 
