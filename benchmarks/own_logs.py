@@ -13,12 +13,13 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from nextstate.data.pools import held_out_sample, task_hash
+from nextstate.data.pools import held_out_sample
 from nextstate.data.prepared import Prepared
 from nextstate.evaluation.results import TurnResult, every_turn, predict_and_judge
 from nextstate.evaluation.summary import summarise
 from nextstate.evaluation.tables import cell
-from nextstate.grounding.grounded_model import nearest
+from nextstate.grounding.answers import Grounding
+from nextstate.grounding.grounded_model import held_out_shown
 from nextstate.grounding.logs import Logs
 from nextstate.grounding.opening import TRAINING_LOGS
 from nextstate.inference.opening import open_generator
@@ -42,11 +43,11 @@ def trained(logs: Path, name: str, out: Path, settings: list[str]) -> tuple[Path
 
 
 def held_out(run: Path, report: dict) -> list[Query]:
-    """The report's turns, each with the nearest turns of the training tasks."""
-    logs = Logs.load(run / TRAINING_LOGS)
+    """The report's turns, each with the draft and the nearest turns from the training tasks."""
+    grounding = Grounding(Logs.load(run / TRAINING_LOGS))
     tasks = held_out_sample(Prepared(run / "data").pool("test"), report["trajectories"], report["seed"])
     return [
-        replace(query, logged=nearest(logs, query.trajectory, query.turn, task_hash(query.trajectory)))
+        replace(query, logged=held_out_shown(grounding, query.trajectory, query.turn))
         for query in every_turn(tasks, report["seed"])
     ]
 
@@ -65,14 +66,22 @@ def show(name: str, *systems: dict) -> None:
 
 
 def compare_training(corpora: list[Path], out: Path, settings: list[str]) -> None:
-    print("| logs | turns | model without logged turns | model with them | logs alone | model and logs |")
+    print("| logs | turns | model without retrieval | with it | and kept to the draft | logs alone | model and logs |")
     for logs in corpora:
         run, report = trained(logs, "with", out, settings)
         _, plain = trained(logs, "without", out, [*settings, "grounding.log_tokens=0"])
         longest = fit_to_data(load_recipe([str(run / "recipe.toml")], []), Prepared(run / "data")).eval.max_new_tokens
-        shown = summarise(ask(run, held_out(run, report), run / "evaluation" / "shown.jsonl", longest, None))
+        queries, folder = held_out(run, report), run / "evaluation"
+        free = ask(run, [replace(each, draft_bonus=0) for each in queries], folder / "free.jsonl", longest, None)
+        kept = ask(run, queries, folder / "kept.jsonl", longest, None)
         ours = report["grounding"]
-        show(logs.name, plain["grounding"]["model_alone"], shown, ours["logs_alone"], ours["both"])
+        show(
+            logs.name,
+            plain["grounding"]["model_alone"],
+            *map(summarise, (free, kept)),
+            ours["logs_alone"],
+            ours["both"],
+        )
 
 
 def compare_prompting(model: str, corpora: list[Path], out: Path, settings: list[str]) -> None:

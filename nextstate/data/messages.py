@@ -26,6 +26,16 @@ class Evidence:
     observation: str
 
 
+@dataclass(frozen=True)
+class Shown:
+    """What a model is shown of the logs, after an action."""
+
+    draft: str
+    """What the logs alone would answer."""
+    turns: Sequence[Evidence] = ()
+    """The nearest logged turns, the nearest first."""
+
+
 class Messages:
     """Needs no tokenizer, so it serves remote models too."""
 
@@ -69,23 +79,25 @@ class Messages:
     def assistant(self, turn: Turn) -> str:
         return self.markup.wrap(turn.observation)
 
-    def logged(self, turns: Sequence[Evidence], budget: int, count_tokens: Callable[[str], int]) -> str:
-        """The text that follows an action: the nearest logged turns that fit in `budget` tokens, or nothing.
+    def logged(self, shown: Shown | None, budget: int, count_tokens: Callable[[str], int]) -> str:
+        """The text that follows an action: the nearest logged turns and the draft, as far as `budget` tokens allow.
 
-        If even the nearest is too long, the start of its observation is shown.
+        The farthest turns are left out first. If the draft alone is too long, its start is shown.
         """
 
-        def text(shown: list[tuple[str, str]]) -> str:
-            return LOGGED + system_prompt.logged_turns(shown, brief=self.template == "compact")
+        def text(turns: list[tuple[str, str]], draft: str) -> str:
+            return LOGGED + system_prompt.logged_turns(turns, draft, brief=self.template == "compact")
 
+        if not (shown and budget):
+            return ""
         escape, most = self.markup.escape, 20 * budget  # no tokenizer need read more characters than could fit
-        pairs = [(escape(self._spelled(turn.action)), escape(turn.observation[:most])) for turn in turns]
-        for count in range(len(pairs), 0, -1):
-            if (tokens := count_tokens(whole := text(pairs[:count]))) <= budget:
+        pairs = [(escape(self._spelled(turn.action)), escape(turn.observation[:most])) for turn in shown.turns]
+        draft = escape(shown.draft[:most])
+        for count in range(len(pairs), -1, -1):
+            if (tokens := count_tokens(whole := text(pairs[:count], draft))) <= budget:
                 return whole
-        while pairs and (kept := int(len(pairs[0][1]) * 0.9 * budget / tokens)):
-            pairs = [(pairs[0][0], pairs[0][1][:kept])]
-            if (tokens := count_tokens(whole := text(pairs))) <= budget:
+        while draft := draft[: int(len(draft) * 0.9 * budget / tokens)]:
+            if (tokens := count_tokens(whole := text([], draft))) <= budget:
                 return whole
         return ""
 

@@ -1,22 +1,30 @@
 """Rule-written reasoning, for SFT without a teacher: which earlier turns matter to an action, and what they left.
 
-An earlier turn matters if it mentions one of the action's arguments, such as a file name or an id. The reasoning
-quotes the first such turn, which usually made the thing, and the latest. It never looks at the turn's own observation.
+An earlier turn matters if it mentions one of the action's arguments, such as a file name or an id. The rule
+`quotes` cites the first such turn, which usually made the thing, and the latest. It never looks at the turn's own
+observation. The rule `shell` is in `shell_reasoning`.
 """
 
 import re
+from typing import Literal
 
 from nextstate.data.loss_mask import content
+from nextstate.data.shell_reasoning import shell_written
 from nextstate.data.trajectory import Trajectory
 
+Rule = Literal["quotes", "shell"]
 NOTHING = "Nothing earlier bears on this."
 _TERM = re.compile(r"\w[\w.@-]*\w|\w")
 _SHORTEST_TERM = 3
 _LONGEST_QUOTE = 120
 
 
-def rule_written(trajectory: Trajectory) -> list[str]:
+def rule_written(trajectory: Trajectory, rule: Rule = "quotes") -> list[str]:
     """The reasoning for each turn."""
+    return shell_written(trajectory) if rule == "shell" else _quoting(trajectory)
+
+
+def _quoting(trajectory: Trajectory) -> list[str]:
     first: dict[str, int] = {}
     latest: dict[str, int] = {}
     quotes: list[str] = []

@@ -125,6 +125,6 @@ def _guide(domain: str) -> dict[str, str]:
     return {name: getattr(module, name) for name in ("guide", "usual_actions")}
 
 
-def logged_turns(turns: list[tuple[str, str]], brief: bool) -> str:
-    """Actions with their observations. Unless `brief`, a sentence tells a pretrained model what they are for."""
-    return _environment().get_template("logged.jinja").render(turns=turns, brief=brief).rstrip()
+def logged_turns(turns: list[tuple[str, str]], draft: str, brief: bool) -> str:
+    """Actions with their observations, then the draft. Unless `brief`, a pretrained model is told what they are for."""
+    return _environment().get_template("logged.jinja").render(turns=turns, draft=draft, brief=brief).rstrip()

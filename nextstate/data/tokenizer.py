@@ -30,7 +30,7 @@ from nextstate.progress import notice
 _END = "<|end|>"
 _CONTROL = [_END, "<|system|>", "<|user|>", "<|assistant|>"]
 _TAGS = [THINK, END_THINK, OBSERVATION, END_OBSERVATION]
-_LOGGED_TAGS = ["<action>", "</action><observation>", "</observation>"]
+_LOGGED_TAGS = ["<action>", "</action><observation>", "</observation>", "<draft>", "</draft>"]
 # A number, or the text of a JSON value other than a tool's name.
 _VALUE = re.compile(r'\d+|(?<=": ")(?<!^\{"name": ")(?:[^"\\]|\\.)+')
 _BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)

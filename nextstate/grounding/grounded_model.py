@@ -1,7 +1,7 @@
 """A world model grounded in logs: the logs answer what they settle, and a model may answer the rest.
 
 1. If a handler, a replay, a schema or the episode's writes settle the answer, or the logs are sure, no model is asked.
-2. Otherwise the model answers, with the nearest logged turns in its prompt, and the likelier answer wins.
+2. Otherwise the model answers, with their best answer and nearest turns in its prompt, and the likelier answer wins.
 3. If both are unsure, the one that did better on held-out tasks wins. If the model's is unusable, the logs answer.
 """
 
@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 
-from nextstate.data.messages import Evidence
+from nextstate.data.messages import Evidence, Shown
 from nextstate.data.pools import task_hash
 from nextstate.data.redaction import placeholders
 from nextstate.data.trajectory import Trajectory
@@ -69,7 +69,11 @@ class GroundedModel(WorldModel):
                 yield index, self._choose(asked, candidates, answer)
 
     def logprobs(self, query: Query, reasoning: str) -> list[float] | None:
-        return self.model.logprobs(self._with_logged(query), reasoning) if self.model else None
+        if not self.model:
+            return None
+        if self.model.log_tokens:
+            query = self._with_logged(query, self._gather(query)[0][0])
+        return self.model.logprobs(query, reasoning)
 
     def close(self) -> None:
         if self.model:
@@ -82,9 +86,8 @@ class GroundedModel(WorldModel):
             trajectory = trajectory.model_copy(update={"turns": [*query.forgotten, *trajectory.turns]})
         best, *_ = candidates = self._candidates(trajectory, turn, self._excluded(query))
         decided = (best.settled or best.confidence >= SURE) and not self._is_steered(query)
-        return candidates, self._with_logged(query) if self.model and not (
-            decided or best.source == "handler"
-        ) else None
+        is_asked = self.model and not (decided or best.source == "handler")
+        return candidates, self._with_logged(query, best) if is_asked else None
 
     def _candidates(self, trajectory: Trajectory, turn: int, excluded: int | None) -> list[Grounded]:
         """Imported logs hold placeholders for addresses and keys, so an episode with real ones is tried both ways."""
@@ -99,10 +102,11 @@ class GroundedModel(WorldModel):
         real = {placeholder: value for value, placeholder in hidden.items()}
         return [replace(each, observation=_swapped(each.observation, real)) for each in found]
 
-    def _with_logged(self, query: Query) -> Query:
+    def _with_logged(self, query: Query, best: Grounded) -> Query:
         if not (self.model and self.model.log_tokens):
             return query
-        return replace(query, logged=nearest(self.grounding.logs, query.trajectory, query.turn, self._excluded(query)))
+        turns = _nearest(self.grounding.logs, query.trajectory, query.turn, self._excluded(query))
+        return replace(query, logged=Shown(best.observation, turns))
 
     def _is_steered(self, query: Query) -> bool:
         """Only a model can obey an instruction. A whole episode goes only to one that does better than the logs."""
@@ -126,7 +130,8 @@ class GroundedModel(WorldModel):
             return replace(_answer(best), state=answer.state)
         agreeing = [each.confidence for each in candidates if each.observation == answer.observation]
         known = [*agreeing, *([] if answer.confidence is None else [answer.confidence])]
-        answer = replace(answer, confidence=max(known, default=None), evidence=tuple(query.logged))
+        evidence = tuple(query.logged.turns) if query.logged else ()
+        answer = replace(answer, confidence=max(known, default=None), evidence=evidence)
         confidence = answer.confidence or 0
         if steered or (
             confidence > best.confidence if max(confidence, best.confidence) >= UNSURE else self.model.leads
@@ -135,8 +140,13 @@ class GroundedModel(WorldModel):
         return replace(_answer(best), state=answer.state)
 
 
-def nearest(logs: Logs, trajectory: Trajectory, turn: int, exclude_task: int | None) -> list[Evidence]:
-    """The logged turns that a model is shown, in training and in use."""
+def held_out_shown(grounding: Grounding, trajectory: Trajectory, turn: int) -> Shown:
+    """What a model is shown in training and validation: the same as in use, without the turn's own task."""
+    own = task_hash(trajectory)
+    return Shown(grounding.answer(trajectory, turn, own).observation, _nearest(grounding.logs, trajectory, turn, own))
+
+
+def _nearest(logs: Logs, trajectory: Trajectory, turn: int, exclude_task: int | None) -> list[Evidence]:
     found = logs.nearest(trajectory, turn, NEIGHBOURS, exclude_task)
     return [Evidence(each.episode, each.turn, each.action, each.observation) for each in found]
 

@@ -42,6 +42,8 @@ class Calibration(Settings):
     """The most confidence for any other action, and for an answer that opens as JSON and does not parse."""
     leads: bool | None = None
     """Whether the model's answers scored higher where the logs were unsure. None if the two were not compared."""
+    draft_bonus: float = 0.0
+    """How firmly its answers keep to the logs' draft: what is added to the logit of the draft's next token."""
     turns: int = 0
     """How many held-out turns it was fitted on."""
 

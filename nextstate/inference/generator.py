@@ -31,6 +31,8 @@ class GenerationRequest:
     """End a reply that only repeats itself, as if it were cut off. Servers cannot do this."""
     must_fit: bool = False
     """A local generator's `generate` then refuses a prompt beyond the context, as `submit` and servers always do."""
+    guide: tuple[str, float] | None = None
+    """An observation for the reply to keep to, and the bonus of its tokens. Only a local model can be guided."""
     tokens: Sequence[int] = ()
     """A prompt of token ids, in place of `messages`. The completion then has tokens, and no text."""
 

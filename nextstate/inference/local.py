@@ -28,6 +28,7 @@ from nextstate.inference.splitter import Splitter
 from nextstate.machine import give_way
 from nextstate.model.cache_size import MAX_PREFILL
 from nextstate.model.forest import common_prefix
+from nextstate.model.guide import Guide
 from nextstate.model.hybrid import HybridModel
 from nextstate.model.language_model import LanguageModel
 from nextstate.model.loading import load_for_sampling, locate, read_config
@@ -269,8 +270,9 @@ class PromptJob:
             except UserError as error:
                 raise RequestRejected(str(error)) from None
         limit, cue = asked.max_new_tokens or generator.max_new_tokens, cue if len(prompt) >= keep_from else None
+        guide = asked.guide and Guide(self._renderer.completion(asked.guide[0], None), asked.guide[1])
         self.request = Request(
-            prompt, limit, asked.temperature, asked.top_p, asked.seed, None, cue, scored, asked.stop_loops
+            prompt, limit, asked.temperature, asked.top_p, asked.seed, None, cue, scored, asked.stop_loops, guide
         )
         self.future: Future[Generation] = Future()
         self._thinking = self._as_text and self._renderer.decode(prompt[-4:]).rstrip().endswith(THINK)

@@ -41,7 +41,7 @@ class Journaled(WorldModel):
         contents = {place: digest(trajectory.model_dump_json()) for place, trajectory in trajectories.items()}
         settings = self._stamp, float(temperature), max_new_tokens
         keys = [
-            digest(settings, contents[id(query.trajectory)], query.turn, query.seed, *map(vars, query.logged))
+            digest(settings, contents[id(query.trajectory)], query.turn, query.seed, *_shown(query))
             for query in queries
         ]
         kept = self._read()
@@ -171,7 +171,13 @@ def _asked(query: Query) -> dict[str, Any]:
     start = dict.fromkeys(["domain", "action_space", "initial_state", "instruction", "tools"], True)
     shown: Any = start | {"demonstrations": {"__all__": turn}, "turns": {"__all__": turn}}
     asked = query.trajectory.model_dump(mode="json", include=shown, exclude_defaults=True)
-    return asked | ({"logged": [[turn.action, turn.observation] for turn in query.logged]} if query.logged else {})
+    return asked | ({"logged": _shown(query)} if query.logged else {})
+
+
+def _shown(query: Query) -> list[str]:
+    if not (shown := query.logged):
+        return []
+    return [shown.draft, *(text for turn in shown.turns for text in (turn.action, turn.observation))]
 
 
 def journaled(model: PromptedModel, path: Path) -> WorldModel:
@@ -179,6 +185,6 @@ def journaled(model: PromptedModel, path: Path) -> WorldModel:
     stamp = model.generator.stamp
     if not stamp:
         return model
-    kept = Journaled(model.name, lambda: model, f"{stamp} {model.log_tokens}", path)
+    kept = Journaled(model.name, lambda: model, f"{stamp} {model.log_tokens} {model.draft_bonus}", path)
     kept.log_tokens, kept.leads = model.log_tokens, model.leads
     return kept

@@ -9,7 +9,7 @@ from types import MappingProxyType
 from typing import Literal
 
 from nextstate.data.markup import Prediction
-from nextstate.data.messages import Evidence, Message, Messages
+from nextstate.data.messages import Evidence, Message, Messages, Shown
 from nextstate.data.prompting import Prompting, Start
 from nextstate.data.system_prompt import Template
 from nextstate.data.trajectory import Trajectory, Turn
@@ -32,8 +32,10 @@ class Query:
     turn: int
     seed: int = 0
     """Decides the sample. The same query gives the same prediction whatever is batched with it."""
-    logged: Sequence[Evidence] = ()
-    """The nearest turns of the logs, for a model's prompt."""
+    logged: Shown | None = None
+    """The logs' draft and nearest turns, for a model's prompt."""
+    draft_bonus: float | None = None
+    """Replaces the model's own, which is fitted by trying several."""
     own_task: int | None = None
     """The hash of a task whose logs must not be used."""
     forgotten: Sequence[Turn] = ()
@@ -102,7 +104,7 @@ class PromptedModel(WorldModel):
         template = template or generator.prompting.template
         self.messages = Messages(template, generator.markup, generator.canonical_actions)
         self._calibration = generator.calibration or Calibration()
-        trained = generator.prompting
+        self.draft_bonus, trained = self._calibration.draft_bonus, generator.prompting
         self.leads = model_leads(self._calibration, trained)
         usual = trained.log_tokens if trained.trained_here else DEFAULT_LOG_TOKENS
         self.log_tokens = usual if log_tokens is None else log_tokens
@@ -119,8 +121,7 @@ class PromptedModel(WorldModel):
                 return self.read(Generation(error=str(error)))
 
         (prompt,) = self.prompts([query])
-        request = GenerationRequest(prompt, max_new_tokens, temperature, seed=query.seed, stop_loops=not temperature)
-        return then(self.generator.submit(request), read)
+        return then(self.generator.submit(self._request(query, prompt, temperature, max_new_tokens)), read)
 
     def predict(
         self, queries: Sequence[Query], temperature: float = 0.0, max_new_tokens: int | None = None
@@ -131,11 +132,19 @@ class PromptedModel(WorldModel):
     def _generate(
         self, queries: Sequence[Query], temperature: float, max_new_tokens: int | None, must_fit: bool = False
     ) -> Iterator[tuple[int, Generation]]:
-        asked = GenerationRequest((), max_new_tokens, temperature, stop_loops=not temperature)
         return self.generator.generate(
-            replace(asked, messages=prompt, seed=query.seed, must_fit=must_fit and query.turn > 0)
+            replace(self._request(query, prompt, temperature, max_new_tokens), must_fit=must_fit and query.turn > 0)
             for query, prompt in zip(queries, self.prompts(queries), strict=True)
         )
+
+    def _request(self, query: Query, prompt: list[Message], temperature: float, limit: int | None) -> GenerationRequest:
+        """The draft knows nothing of an instruction, so it guides no answer that has one to obey."""
+        trajectory, guide = query.trajectory, None
+        instructed = trajectory.turns[query.turn].instruction or (trajectory.simulated and trajectory.instruction)
+        bonus = self.draft_bonus if query.draft_bonus is None else query.draft_bonus
+        if query.logged and bonus and not instructed:
+            guide = query.logged.draft, bonus
+        return GenerationRequest(prompt, limit, temperature, seed=query.seed, stop_loops=not temperature, guide=guide)
 
     def logprobs(self, query: Query, reasoning: str) -> list[float] | None:
         (prompt,) = self.prompts([query])
@@ -151,8 +160,7 @@ class PromptedModel(WorldModel):
             whole = self.messages.prompt(together[0].trajectory, max(query.turn for query in together))
             for query in together:
                 *history, action = whole[: 2 * query.turn + 2]
-                shown = query.logged if self.log_tokens else ()
-                logged = self.messages.logged(shown, self.log_tokens, self.generator.count_tokens)
+                logged = self.messages.logged(query.logged, self.log_tokens, self.generator.count_tokens)
                 yield [*history, action | {"content": action["content"] + logged}]
 
     def read(self, generation: Generation) -> Answer:

@@ -20,6 +20,7 @@ from nextstate.model.cache_size import CPU_TOKENS, MAX_PREFILL, MAX_ROWS, CacheC
 from nextstate.model.decoding import closing_gaps
 from nextstate.model.forest import common_prefix
 from nextstate.model.fused import decoding_batch
+from nextstate.model.guide import Follower, Guide
 from nextstate.model.hybrid import HybridModel
 from nextstate.model.language_model import LanguageModel
 from nextstate.model.prefix_cache import PrefixCache
@@ -47,6 +48,7 @@ class Request:
     """Keep the log-prob of each drawn token."""
     stop_loops: bool = False
     """Give up once the completion only repeats itself, as greedy text can until the token limit."""
+    guide: Guide | None = None
 
 
 @dataclass(eq=False)
@@ -68,6 +70,7 @@ class Completion:
 
     def __post_init__(self) -> None:
         self._random, self._chances = random.Random(self.request.seed), list[float]()
+        self._follower = self.request.guide and Follower(self.request.guide)
 
     def chance(self, ahead: int) -> float:
         """The random number of the next token, or of one further ahead. Asking again gives the same."""
@@ -75,8 +78,17 @@ class Completion:
             self._chances.append(self._random.random())
         return self._chances[len(self.tokens) + ahead]
 
+    def guided(self, count: int) -> list[int]:
+        """The next tokens that get the guide's bonus, each if those before it are drawn."""
+        return self._follower.ahead(self.tokens, count) if self._follower else []
+
+    def draft(self) -> list[int]:
+        """Tokens that it will probably draw next. A guided row's are its guide's, since `draw` assumes so."""
+        tokens = self.guided(drafting.LONGEST) if self._follower else self._drafter.draft(self.tokens)
+        return tokens[: self.request.max_new_tokens - len(self.tokens)]
+
     @cached_property
-    def drafter(self) -> drafting.Drafter:
+    def _drafter(self) -> drafting.Drafter:
         state, prompt = self.request.state, np.asarray(self.request.prompt)
         return drafting.Drafter(np.append(state.tokens, prompt) if state else prompt)
 
@@ -103,6 +115,8 @@ class Completion:
 
 def draw(logits: Tensor, rows: Sequence[Completion]) -> Tensor:
     """[B n, V] -> [B n], each row's next n tokens, by inverting cumulative distributions at its own random numbers."""
+    if any(row.request.guide for row in rows):
+        logits = _with_bonuses(logits, rows)
     # numpy's argmax is vectorised, and torch's is not.
     best = torch.from_numpy(logits.detach().numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
     if not any(row.request.temperature for row in rows):
@@ -118,6 +132,14 @@ def draw(logits: Tensor, rows: Sequence[Completion]) -> Tensor:
     cumulative = probabilities.cumsum(-1)
     drawn = torch.searchsorted(cumulative, chance * cumulative[:, -1:]).clamp(max=logits.shape[1] - 1)
     return torch.where(temperature[:, 0] > 0, drawn[:, 0], best)
+
+
+def _with_bonuses(logits: Tensor, rows: Sequence[Completion]) -> Tensor:
+    count, logits = len(logits) // len(rows), logits.clone()
+    for place, row in enumerate(rows):
+        if row.request.guide and (tokens := row.guided(count)):
+            logits[range(place * count, place * count + len(tokens)), tokens] += row.request.guide.bonus
+    return logits
 
 
 def logprobs_of(logits: Tensor, tokens: Tensor, rows: Sequence[Completion]) -> list[float]:
@@ -228,19 +250,20 @@ class Sampler(Batcher):
         return finished
 
     def _drafts(self) -> list[list[int]]:
-        """One for each row, all of one length, or none. A row with too short a draft repeats token 0."""
+        """One for each row, cut to a common length, or none."""
         if len(self._rows) > drafting.MOST_ROWS:
             return []
-        drafts = [row.drafter.draft(row.tokens)[: row.request.max_new_tokens - len(row.tokens)] for row in self._rows]
+        drafts = [row.draft() for row in self._rows]
         if (length := drafting.common_length(drafts)) > 0:
             room = self._batch.room
             spare = self._budget - self._costs.peak(room, 0) - len(drafts) * self._costs.state
             length = min(length, min(self.max_rows, spare // self._costs.query(room)) // len(drafts) - 1)
-        return [(draft + [0] * length)[:length] for draft in drafts] if length > 0 else []
+        return [draft[:length] for draft in drafts] if length > 0 else []
 
     def _verify(self, tokens: list[int], drafts: list[list[int]]) -> list[Completion]:
         """Read each row's token and its draft, and keep what it would have drawn. The next tick draws the miss."""
-        read = [[token, *draft] for token, draft in zip(tokens, drafts, strict=True)]
+        length = max(map(len, drafts))
+        read = [[token, *draft, *[0] * (length - len(draft))] for token, draft in zip(tokens, drafts, strict=True)]
         logits = self._batch.trial(torch.tensor(read, device=self.model.device))
         draws = draw(flat := logits[:, :-1].flatten(0, 1), self._rows)
         logprobs = np.reshape(logprobs_of(flat, draws, self._rows), (len(read), -1)).tolist()

@@ -1,16 +1,18 @@
 """What makes a run a simulator: the indexes of its logs, and the fit of its model's confidence."""
 
+import math
 import random
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, stdev
 
 from nextstate.data.importers import sources
-from nextstate.data.pools import held_out_sample, task_hash
+from nextstate.data.pools import held_out_sample
 from nextstate.data.prepared import Prepared
+from nextstate.data.prompting import Prompting
 from nextstate.data.settings import Pool
 from nextstate.data.trajectory import Trajectory
 from nextstate.evaluation.results import TurnResult, every_turn, predict_and_judge
@@ -27,8 +29,7 @@ from nextstate.stages.retrieval import Retrieval
 
 _TRAINING_POOLS: tuple[Pool, ...] = ("cpt", "sft", "rl")
 CALIBRATION_TURNS = 600
-_LEAD = 2
-"""The points by which a model's guesses must beat those of the logs, since few validation turns decide it."""
+_DRAFT_BONUSES, _BONUS_TURNS = (3.0, 6.0, 12.0), 150
 
 
 def index_logs(recipe: Recipe, run: RunFolder, data: Prepared) -> None:
@@ -51,13 +52,14 @@ def index_logs(recipe: Recipe, run: RunFolder, data: Prepared) -> None:
 def retrieval_for(recipe: Recipe, run: RunFolder, data: Prepared) -> Retrieval | None:
     if not recipe.grounding.enabled:
         return None
+    from nextstate.grounding.answers import Grounding
     from nextstate.grounding.logs import Logs
 
-    return Retrieval(Logs.load(run.path / TRAINING_LOGS), recipe.grounding, data.sample(300))
+    return Retrieval(Grounding(Logs.load(run.path / TRAINING_LOGS)), recipe.grounding, data.sample(300))
 
 
 def calibrate(recipe: Recipe, run: RunFolder, data: Prepared, load: Callable[[Path], WorldModel] = load_local) -> None:
-    """Fit the last stage's confidence on the validation pool, unless that is empty or the fit exists."""
+    """Fit the last stage's confidence, and how firmly it keeps to a draft, unless that is done or has no data."""
     folder = next((run.model(stage) for stage in reversed(STAGES) if run.finished(stage)), None)
     if not folder or not data.size("validation") or Calibration.read(folder):
         return
@@ -68,7 +70,16 @@ def calibrate(recipe: Recipe, run: RunFolder, data: Prepared, load: Callable[[Pa
         queries, from_logs = _left_to_the_model(queries, run.path / TRAINING_LOGS)
     with closing(load(folder)) as model:
         model.name = "its confidence"
-        results = predict_and_judge(model, queries, OfflineJudge(), 0, recipe.validation_answer_tokens)
+
+        def ask(asked: list[Query], bonus: float) -> list[TurnResult]:
+            asked = [replace(query, draft_bonus=bonus) for query in asked]
+            return predict_and_judge(model, asked, OfflineJudge(), 0, recipe.validation_answer_tokens)
+
+        trained, bonus = Prompting.read(folder), 0.0
+        if queries and trained.log_tokens and not (trained.reasoning or recipe.eval.urls):
+            some = queries[:: math.ceil(len(queries) / _BONUS_TURNS)]
+            bonus = max(_DRAFT_BONUSES, key=lambda bonus: fmean(each.score for each in ask(some, bonus)))
+        results = ask(queries, bonus)
     rows = [
         (each.turn.action, each.answer.observation, each.answer.likelihood, each.passed)
         for each in results
@@ -80,22 +91,27 @@ def calibrate(recipe: Recipe, run: RunFolder, data: Prepared, load: Callable[[Pa
         gains = [
             ours.score - logs.score for ours, logs in zip(results, from_logs, strict=True) if ours.answer.likelihood
         ]
-        fitted = fitted.model_copy(update={"leads": bool(gains) and fmean(gains) > _LEAD})
+        fitted = fitted.model_copy(update={"leads": _is_clear(gains), "draft_bonus": bonus})
         notice(f"Where neither is sure, {'the model answers' if fitted.leads else 'the logs answer'}.")
     fitted.write(folder)
+
+
+def _is_clear(gains: list[float]) -> bool:
+    """Whether their mean is two standard errors above 0."""
+    return len(gains) > 1 and fmean(gains) > 2 * stdev(gains) / math.sqrt(len(gains))
 
 
 def _left_to_the_model(queries: list[Query], index: Path) -> tuple[list[Query], list[TurnResult]]:
     """The queries that the logs are unsure of, with their logged turns, and how the logs do on them."""
     from nextstate.grounding.answers import Grounding
-    from nextstate.grounding.grounded_model import SURE, GroundedModel, nearest
+    from nextstate.grounding.grounded_model import SURE, GroundedModel, held_out_shown
     from nextstate.grounding.logs import Logs
 
-    logs = Logs.load(index)
-    results = predict_and_judge(GroundedModel(Grounding(logs), held_out=True), queries, OfflineJudge())
+    grounding = Grounding(Logs.load(index))
+    results = predict_and_judge(GroundedModel(grounding, held_out=True), queries, OfflineJudge())
     unsure = [each for each in results if (each.answer.confidence or 0) < SURE]
     asked = [
-        replace(query, logged=nearest(logs, query.trajectory, query.turn, task_hash(query.trajectory)))
+        replace(query, logged=held_out_shown(grounding, query.trajectory, query.turn))
         for query in (each.query for each in unsure)
     ]
     return asked, unsure

@@ -136,6 +136,8 @@ def check_recipe(recipe: Recipe, world: Ranks, stages: Sequence[StageName]) -> N
     init = recipe.model.init
     config = hybrid_config(world.once(lambda: read_config(init))) if init else recipe.model.shape
     check_files(recipe, world, stages)
+    if stages and recipe.parallel.compile and recipe.model.lora_rank:
+        raise UserError("parallel.compile does not work with LoRA; set it to false")
     if any(map(recipe.is_judged, stages)):
         recipe.judge.check_started()
     for name in stages:
@@ -198,7 +200,9 @@ def train_stage(recipe: Recipe, name: StageName, run: RunFolder, world: Ranks) -
         if settings.validate_every:
             held_out = held_out_sample(data.pool("validation"), recipe.validation.trajectories, recipe.seed)
             generating = _generating(recipe, stage, held_out, renderer) if settings.scores else None
-            validation = Validation(held_out, renderer, initial, prompting, generating, retrieval)
+            validation = Validation(
+                held_out, renderer, initial, prompting, generating, retrieval, recipe.sft.reasoning_rule
+            )
         chosen = train(stage, engine, run.path / name, recipe.logging, describe, validation)
     unchanged = partial(describe, prompting=initial) if chosen is engine.source else None
     export_model(chosen, run.model(name), engine.shapes, world, unchanged)

@@ -91,7 +91,7 @@ class DataSize:
             return max(_SHORTEST, min(most, 16 * math.ceil(count * self.turn_tokens / 16)))
 
         if recipe.grounding.enabled and recipe.grounding.log_tokens is None:
-            recipe = _with(recipe, grounding={"log_tokens": turns(3, recipe.data.max_tokens // 8)})
+            recipe = _with(recipe, grounding={"log_tokens": turns(2, recipe.data.max_tokens // 8)})
         if not (recipe.sizing.tokens and self.trajectory_tokens):
             return recipe
         batch = max(1, round(recipe.parallel.micro_batch_tokens / self._tree_tokens(recipe)))

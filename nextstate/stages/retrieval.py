@@ -1,6 +1,6 @@
-"""Training with retrieval: the logged turns that follow an action in its prompt, and renamed copies of small data.
+"""Training with retrieval: what the logs add to an action's prompt, and renamed copies of small data.
 
-Logged turns go in the turn's own branch of the forest, so history stays shared. They come from other training tasks
+The draft and the logged turns go in the turn's own branch, so history stays shared. They come from other training tasks
 only. A model learns a few hundred episodes by heart, so some samples have their rare words and ids replaced, in the
 episode and in its logged turns alike. The model can then get those right only by copying them.
 """
@@ -8,20 +8,20 @@ episode and in its logged turns alike. The model can then get those right only b
 import re
 import string
 from collections import Counter, defaultdict
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable
 from dataclasses import replace
 from random import Random
 from typing import TYPE_CHECKING
 
 from nextstate.data.actions import kind_of
-from nextstate.data.messages import Evidence
+from nextstate.data.messages import Shown
 from nextstate.data.pools import task_hash
 from nextstate.data.rendering import Renderer
 from nextstate.data.trajectory import Trajectory
 from nextstate.stages.settings import GroundingSettings
 
 if TYPE_CHECKING:
-    from nextstate.grounding.logs import Logs
+    from nextstate.grounding.answers import Grounding
 
 # Dates and times match first, and stay. Text is often JSON, where `\nword` is a new line and a word.
 _VALUE = re.compile(r"\d{4}-\d\d-\d\d|\d\d:\d\d(?::\d\d)?|\\(?:u[0-9a-fA-F]{4}|.)|(?P<value>[A-Za-z0-9]{3,})")
@@ -30,19 +30,20 @@ _REMEMBERED_TURNS = 50_000
 
 
 class Retrieval:
-    def __init__(self, logs: "Logs", settings: GroundingSettings, sample: Iterable[Trajectory]):
-        """`logs` hold the training tasks alone. `sample` shows which of their words are rare."""
-        self._logs, self._settings, self._rare = logs, settings, RareValues(sample if settings.renamed else ())
-        self._found: dict[tuple[str, int, str], list[Evidence]] = {}
+    def __init__(self, grounding: "Grounding", settings: GroundingSettings, sample: Iterable[Trajectory]):
+        """`grounding` holds the training tasks alone. `sample` shows which of their words are rare."""
+        self._grounding, self._settings = grounding, settings
+        self._rare = RareValues(sample if settings.renamed else ())
+        self._found: dict[tuple[str, int, str], Shown] = {}
 
     def shown(self, trajectory: Trajectory, turn: int, renderer: Renderer) -> str:
         """The text that follows a turn's action when the model is in use."""
-        return self._text(self._nearest(trajectory, turn), renderer)
+        return self._text(self._look_up(trajectory, turn), renderer)
 
     def draw(self, trajectory: Trajectory, renderer: Renderer, chance: Random) -> tuple[Trajectory, list[str]]:
         """One training sample: the trajectory or a renamed copy, and the text after each action, if any."""
         turns, settings = range(len(trajectory.turns)), self._settings
-        logged = [[] if chance.random() < settings.left_out else self._nearest(trajectory, turn) for turn in turns]
+        logged = [None if chance.random() < settings.left_out else self._look_up(trajectory, turn) for turn in turns]
         if chance.random() < settings.renamed:
             trajectory, logged = self._rare.renamed(trajectory, logged, chance)
         return trajectory, [self._text(each, renderer) for each in logged]
@@ -52,20 +53,20 @@ class Retrieval:
         shown = [turn in turns and chance.random() >= self._settings.left_out for turn in range(len(trajectory.turns))]
         return [self.shown(trajectory, turn, renderer) if wanted else "" for turn, wanted in enumerate(shown)]
 
-    def _nearest(self, trajectory: Trajectory, turn: int) -> list[Evidence]:
-        from nextstate.grounding.grounded_model import nearest  # its libraries are slow to import
+    def _look_up(self, trajectory: Trajectory, turn: int) -> Shown | None:
+        from nextstate.grounding.grounded_model import held_out_shown  # its libraries are slow to import
 
         if not self._settings.log_tokens:
-            return []
+            return None
         # The reading thread and validation share this cache, so a result is never looked up twice.
         if (found := self._found.get(key := (trajectory.id, turn, trajectory.turns[turn].action))) is None:
             if len(self._found) >= _REMEMBERED_TURNS:
                 self._found.clear()
-            self._found[key] = found = nearest(self._logs, trajectory, turn, task_hash(trajectory))
+            self._found[key] = found = held_out_shown(self._grounding, trajectory, turn)
         return found
 
-    def _text(self, turns: Sequence[Evidence], renderer: Renderer) -> str:
-        return renderer.messages.logged(turns, self._settings.log_tokens or 0, lambda text: len(renderer.encode(text)))
+    def _text(self, shown: Shown | None, renderer: Renderer) -> str:
+        return renderer.messages.logged(shown, self._settings.log_tokens or 0, lambda text: len(renderer.encode(text)))
 
 
 class RareValues:
@@ -87,8 +88,8 @@ class RareValues:
                 self._words[_case(word)].append(word)
 
     def renamed(
-        self, trajectory: Trajectory, logged: list[list[Evidence]], chance: Random
-    ) -> tuple[Trajectory, list[list[Evidence]]]:
+        self, trajectory: Trajectory, logged: list[Shown | None], chance: Random
+    ) -> tuple[Trajectory, list[Shown | None]]:
         """Replace each rare value by another of its shape, the same one everywhere. Distinct values stay distinct."""
         new: dict[str, str] = {}
         taken = set[str]()
@@ -107,10 +108,14 @@ class RareValues:
         def fields(item: object, *names: str) -> dict[str, str]:
             return {name: _VALUE.sub(swap, getattr(item, name)) for name in names}
 
+        def of_the_logs(shown: Shown) -> Shown:
+            turns = [replace(turn, **fields(turn, "action", "observation")) for turn in shown.turns]  # type: ignore[arg-type]
+            return Shown(_VALUE.sub(swap, shown.draft), turns)
+
         texts = ("action", "observation", "state", "instruction", "reasoning")
         turns = [turn.model_copy(update={**fields(turn, *texts), "verifier": None}) for turn in trajectory.turns]
         copy = trajectory.model_copy(update={**fields(trajectory, "initial_state", "instruction"), "turns": turns})
-        return copy, [[replace(turn, **fields(turn, "action", "observation")) for turn in each] for each in logged]  # type: ignore[arg-type]
+        return copy, [shown and of_the_logs(shown) for shown in logged]
 
     def _like(self, value: str, chance: Random, attempt: int) -> str:
         """Another rare word if it is a word, which costs few tokens. Otherwise random characters of the same kinds."""

@@ -14,6 +14,7 @@ from pydantic import (
     model_validator,
 )
 
+from nextstate.data.reasoning import Rule
 from nextstate.data.settings import StoredTemplate
 from nextstate.endpoint.settings import Connection, Url, base_url
 from nextstate.engine.settings import StageSettings
@@ -77,6 +78,8 @@ class SftSettings(NextTokenSettings):
     """Trajectories in a step, each with all of its turns."""
     reasoning: bool = True
     """False trains the model to answer at once, in GSPO too."""
+    reasoning_rule: Rule = "quotes"
+    """Writes reasoning where the data has none: `quotes` of earlier turns, or the state of a `shell`'s files."""
     learn_rule_reasoning: bool = True
     """False keeps rule-written reasoning out of the loss, so that a model that reasons already keeps its own way."""
     learn_prompts: bool = False
@@ -190,9 +193,9 @@ class ValidationSettings(Settings):
 
 class GroundingSettings(Settings):
     enabled: bool = False
-    """Show SFT and GSPO the nearest logged turns of other tasks, and keep the logs in the run folder."""
+    """Show SFT and GSPO the draft and nearest turns from other tasks' logs, and keep the logs in the run folder."""
     log_tokens: NonNegativeInt | None = None
-    """The budget for those turns. Default: three times the mean turn, up to an eighth of `data.max_tokens`."""
+    """The budget for those. Default: twice the mean turn, up to an eighth of `data.max_tokens`."""
     left_out: float = Field(0.2, ge=0, le=1)
     """The share of turns that are shown none, so that the model also works without logs."""
     renamed: float = Field(0.0, ge=0, le=1)

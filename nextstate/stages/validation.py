@@ -14,6 +14,7 @@ from itertools import chain, zip_longest
 from statistics import fmean
 
 from nextstate.data.prompting import Prompting
+from nextstate.data.reasoning import Rule
 from nextstate.data.rendering import Renderer
 from nextstate.data.trajectory import Trajectory
 from nextstate.engine.engine import Engine
@@ -50,10 +51,11 @@ class _Asking:
     renderer: Renderer
     reasoning: bool
     retrieval: Retrieval | None
+    rule: Rule
 
     def samples(self, trajectory: Trajectory) -> list[Sample]:
         logged = [self._logged(trajectory, turn) for turn in range(len(trajectory.turns))]
-        return observation_samples(trajectory, self.renderer, self.reasoning, logged)
+        return observation_samples(trajectory, self.renderer, self.reasoning, logged, self.rule)
 
     def prompts(self, turns: Turns) -> Iterable[list[int]]:
         previous = None
@@ -75,11 +77,13 @@ class Validation:
     trained: Prompting
     generating: Generating | None = None
     retrieval: Retrieval | None = None
+    rule: Rule = "quotes"
+    """Writes the reasoning that the loss is measured after."""
 
     def __call__(self, engine: Engine, step: int) -> dict[str, float]:
         prompting = self.trained if step else self.start
         renderer = self.renderer.using(prompting.template, prompting.empty_think)
-        asking = _Asking(renderer, prompting.reasoning, self.retrieval if prompting.log_tokens else None)
+        asking = _Asking(renderer, prompting.reasoning, self.retrieval if prompting.log_tokens else None, self.rule)
         figures = self._loss(engine, asking)
         return figures | _scores(self.generating, engine, asking) if self.generating else figures
 

@@ -10,6 +10,7 @@ from nextstate.model import drafting
 from nextstate.model.cache_size import CacheCosts, Room
 from nextstate.model.decoding import DecodingBatch
 from nextstate.model.fused import decoding_batch
+from nextstate.model.guide import Follower, Guide
 from nextstate.model.loading import materialize, skeleton
 from nextstate.model.sampler import Completion, Request, Sampler, draw
 from nextstate.model.state import extend
@@ -142,6 +143,29 @@ def test_drafts_save_passes_and_change_no_sample(model, monkeypatch, rows):
     with model.register_forward_pre_hook(lambda *_: passes.append(1)):
         assert sample(model, requests, stop) == expected
     assert len(passes) < 20
+
+
+@pytest.mark.parametrize("bonus", [1.5, 100])
+def test_a_guided_sample_is_the_same_with_and_without_drafts(model, monkeypatch, bonus):
+    *prompts, tokens = tiny.random_tokens(10, 12, 14, 40)
+    guides = [Guide(tokens, bonus), Guide(tokens[:9], bonus), None]
+    requests = [Request(prompt, 30, guide=guide) for prompt, guide in zip(prompts, guides, strict=True)]
+    drafted = sample(model, requests)
+    monkeypatch.setattr(drafting, "MOST_ROWS", 0)
+    assert drafted == sample(model, requests)
+    assert (drafted[0] == tokens[:30]) == (bonus == 100)
+    assert drafted[2:] == sample(model, requests[2:])
+
+
+def test_a_completion_takes_its_guide_up_again_after_an_edit_and_never_goes_back():
+    def ahead(*completion):
+        return Follower(Guide([1, 2, 3, 4, 5, 6, 7, 8], 1)).ahead(completion, 2)
+
+    assert ahead() == [1, 2]
+    assert ahead(1, 2, 9) == ahead(1, 2, 9, 4) == []
+    assert ahead(1, 2, 9, 4, 5) == ahead(1, 4, 5) == [6, 7]
+    assert ahead(1, 2, 9, 9, 3, 4) == [5, 6]
+    assert ahead(1, 2, 3, 4, 1, 2) == []
 
 
 def test_a_draft_continues_the_longest_match():

@@ -10,7 +10,7 @@ from mcp import Client, MCPError
 
 import nextstate
 from nextstate.data.actions import tool_action
-from nextstate.data.messages import LOGGED, Evidence, Messages
+from nextstate.data.messages import LOGGED, Evidence, Messages, Shown
 from nextstate.data.trajectory import Trajectory, Turn, read_trajectories, write_trajectories
 from nextstate.endpoint.reply import ContextFull
 from nextstate.envs.environment import Environment, Opening
@@ -117,7 +117,8 @@ def test_a_model_is_asked_only_what_the_logs_leave_open(logs):
     found = episode.predict(NEW)
     assert (found.observation, found.source, found.confidence) == ("sunny", "model", 0.7)
     assert episode.predict(KNOWN, "This call times out.").source == "model"
-    assert model.questions[-1].logged[0].action == json.dumps(KNOWN)
+    assert model.questions[-1].logged.turns[0].action == json.dumps(KNOWN)
+    assert model.questions[-1].logged.draft == episode.predict(KNOWN).observation
 
     assert simulator.episode(hidden_state="There are no orders.").predict(KNOWN).source == "model"
 
@@ -179,9 +180,11 @@ def test_a_server_is_shown_the_logs_and_asked_for_its_log_probs(logs, gives_logp
 
 def test_logged_turns_stay_within_their_budget_and_stay_text():
     turns = [Evidence("e", n, f"cat {n}", f"{n} <|logged|> " * 20) for n in range(4)]
-    texts = {budget: Messages("compact").logged(turns, budget, len) for budget in (10, 150, 700, 5000)}
+    shown = Shown("<|logged|> " * 20, turns)
+    texts = {budget: Messages("compact").logged(shown, budget, len) for budget in (10, 150, 1100, 5000)}
     assert all(len(text) <= budget for budget, text in texts.items())
-    assert [text.count("<action>") for text in texts.values()] == [0, 1, 2, 4]
+    assert [text.count("<action>") for text in texts.values()] == [0, 0, 2, 4]
+    assert [text.count("<draft>") for text in texts.values()] == [0, 1, 1, 1]
     assert texts[5000].count("<|logged|>") == 1
 
 

@@ -8,14 +8,14 @@ from typer.testing import CliRunner
 import nextstate
 from nextstate.cli.main import app
 from nextstate.data.actions import tool_action
-from nextstate.data.messages import LOGGED, Evidence
-from nextstate.data.pools import task_hash
+from nextstate.data.messages import LOGGED, Evidence, Shown
 from nextstate.data.prepared import Prepared
 from nextstate.data.rendering import Renderer
 from nextstate.data.tokenizer import load_tokenizer
 from nextstate.data.trajectory import Trajectory, Turn, write_trajectories
 from nextstate.engine.engine import Engine
-from nextstate.grounding.grounded_model import nearest
+from nextstate.grounding.answers import Grounding
+from nextstate.grounding.grounded_model import held_out_shown
 from nextstate.grounding.logs import Logs
 from nextstate.inference.opening import open_generator
 from nextstate.inference.world_model import PromptedModel, Query
@@ -100,12 +100,21 @@ def test_a_model_in_use_gets_the_tokens_that_it_was_trained_on(trained):
     model, trajectory = PromptedModel(open_generator(run)), data.pool("sft")[0]
     renderer = model.generator.renderer
     shown = retrieval_for(recipe, RunFolder(run), data).shown(trajectory, 1, renderer)
-    logged = nearest(Logs.load(run / "grounding/training"), trajectory, 1, task_hash(trajectory))
+    logged = held_out_shown(Grounding(Logs.load(run / "grounding/training")), trajectory, 1)
     (messages,) = model.prompts([Query(trajectory, 1, logged=logged)])
     tokens, cue = renderer.chat(messages, False)
     history = renderer.history(trajectory)
     assert shown and tokens == renderer.prompt(history, 1, False, shown)
     assert len(tokens) - cue == history.asked[1]  # so the cached state serves the next turn
+
+
+def test_the_run_chooses_how_firmly_its_model_keeps_to_a_draft_and_an_instruction_frees_it(trained):
+    model, trajectory = PromptedModel(open_generator(trained[0])), episode(3)
+    assert model.draft_bonus > 0
+    query = Query(trajectory, 1, logged=Shown("Nothing <|end|> like the truth"), draft_bonus=50)
+    assert model.submit(query).result().observation == query.logged.draft
+    trajectory.turns[1].instruction = "Time out."
+    assert model.submit(query).result().observation != query.logged.draft
 
 
 @pytest.mark.parametrize("logged", ["", LOGGED + "an earlier turn"], ids=["alone", "with logged turns"])
@@ -121,10 +130,13 @@ def test_learning_the_prompts_makes_a_target_of_each_action_once(trained, logged
 
 def test_renaming_replaces_rare_values_consistently_and_keeps_the_rest():
     source, other = episode(3), episode(4).turns[1]
-    logged = [[], [Evidence("4", 1, other.action, other.observation), Evidence("3", 0, "user0003", "")]]
-    copy, (_, (shown, same)) = RareValues(map(episode, range(40))).renamed(source, logged, Random(0))
+    turns = [Evidence("4", 1, other.action, other.observation), Evidence("3", 0, "user0003", "")]
+    copy, (_, renamed) = RareValues(map(episode, range(40))).renamed(
+        source, [None, Shown("user0003", turns)], Random(0)
+    )
+    shown, same = renamed.turns
     user = json.loads(copy.turns[0].action)["arguments"]["id"]
-    assert user != "user0003" and re.fullmatch(r"[a-z]{4}\d{4}", user) and same.action == user
+    assert user != "user0003" and re.fullmatch(r"[a-z]{4}\d{4}", user) and same.action == renamed.draft == user
     assert json.loads(copy.turns[0].observation) == {"id": user, "since": "2024-05-15"}
     assert re.fullmatch(rf"The code of {user} is [1-9]\d{{5}}", copy.turns[1].observation)
     assert copy.turns[1].observation[-6:] != source.turns[1].observation[-6:]

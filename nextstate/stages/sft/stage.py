@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from nextstate.data.prepared import StoredPool
-from nextstate.data.reasoning import rule_written
+from nextstate.data.reasoning import Rule, rule_written
 from nextstate.data.rendering import Renderer
 from nextstate.data.system_prompt import for_sft
 from nextstate.data.trajectory import Trajectory
@@ -34,6 +34,7 @@ def turn_samples(
     reasoning: bool = True,
     learn_rule: bool = True,
     logged: Sequence[str] = (),
+    rule: Rule = "quotes",
 ) -> list[Sample]:
     """One sample for each turn, with rule-written reasoning. If some turns have their own, only those are used.
 
@@ -41,21 +42,21 @@ def turn_samples(
     """
     given = {index: turn.reasoning for index, turn in enumerate(trajectory.turns) if turn.reasoning}
     if not given and not learn_rule:
-        return observation_samples(trajectory, renderer, reasoning, logged)
+        return observation_samples(trajectory, renderer, reasoning, logged, rule)
     return _branches(
         trajectory,
         renderer,
-        _targets(trajectory, given.items() or enumerate(rule_written(trajectory)), reasoning),
+        _targets(trajectory, given.items() or enumerate(rule_written(trajectory, rule)), reasoning),
         logged,
     )
 
 
 def observation_samples(
-    trajectory: Trajectory, renderer: Renderer, reasoning: bool, logged: Sequence[str] = ()
+    trajectory: Trajectory, renderer: Renderer, reasoning: bool, logged: Sequence[str] = (), rule: Rule = "quotes"
 ) -> list[Sample]:
     """One sample for each turn, whose targets are the tagged observation alone. Any reasoning is rule-written."""
     samples = _branches(
-        trajectory, renderer, _targets(trajectory, enumerate(rule_written(trajectory)), reasoning), logged
+        trajectory, renderer, _targets(trajectory, enumerate(rule_written(trajectory, rule)), reasoning), logged
     )
     for sample, turn in zip(samples, trajectory.turns, strict=True):
         sample.supervised[: -len(renderer.completion(turn.observation, None))] = False
@@ -127,7 +128,9 @@ class Sft(NextTokenStage):
         trajectory, logged, settings = self.pool[place], list[str](), self.settings
         if self.retrieval:
             trajectory, logged = self.retrieval.draw(trajectory, renderer, chance)
-        samples = turn_samples(trajectory, renderer, settings.reasoning, settings.learn_rule_reasoning, logged)
+        samples = turn_samples(
+            trajectory, renderer, settings.reasoning, settings.learn_rule_reasoning, logged, settings.reasoning_rule
+        )
         if settings.learn_prompts:
             supervise_prompts(samples, trajectory, renderer, settings.reasoning)
         return samples
