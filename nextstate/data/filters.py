@@ -11,7 +11,6 @@ from nextstate.data.actions import canonical, parse_json
 from nextstate.data.loss_mask import ERROR
 from nextstate.data.trajectory import Trajectory, Turn
 
-MIN_TURNS = 2
 TOO_SHORT = "under two turns"
 UNDECLARED = "calls an undeclared tool"
 BROKEN = "the environment failed"
@@ -33,7 +32,7 @@ _CRASH = re.compile(
 _OPENS_AS_CALL = re.compile(r"\s*(\[\s*)?\{\s*[\"']")
 
 
-def clean(trajectory: Trajectory, dropped: Counter[str]) -> str | None:
+def clean(trajectory: Trajectory, dropped: Counter[str], min_turns: int = 2) -> str | None:
     """Remove turns in place, counting them in `dropped`. Returns a reason to drop the whole trajectory, or None.
 
     The actions that stay are put in their canonical form.
@@ -60,7 +59,7 @@ def clean(trajectory: Trajectory, dropped: Counter[str]) -> str | None:
         kept.append(turn)
         screen = shown = turn.observation
     trajectory.turns = kept
-    return TOO_SHORT if len(kept) < MIN_TURNS else None
+    return TOO_SHORT if len(kept) < min_turns else None
 
 
 def _deliberate(turn: Turn) -> bool:

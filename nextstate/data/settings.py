@@ -57,6 +57,8 @@ class DataSettings(Settings):
     """Train a tokenizer made for copying, with this many pieces of words. 0 turns that off."""
     max_tokens: int = Field(32768, ge=16)
     """A longer trajectory keeps its opening turns that fit. A longer knowledge document is split."""
+    min_turns: Literal[1, 2] | None = None
+    """A trajectory with fewer turns after the filters is dropped. Default: 2."""
     loss_mask: bool = True
     """Leave most echo and boilerplate observations out of the CPT loss. They stay as context."""
     simulated: bool = False
@@ -67,3 +69,7 @@ class DataSettings(Settings):
         if not self.sources and not any(self.record.values()):
             raise ValueError("there is nothing to train on; set data.sources or data.record")
         return self
+
+    @property
+    def fewest_turns(self) -> int:
+        return self.min_turns or 2

@@ -39,7 +39,13 @@ _FREE = re.compile(
 _VALIDATION_KEYS = ("validate_every", "validate_scores", "best_by", "keep_best", "patience")
 _UNUSED: dict[str, object] = {"epochs": None, "max_steps": None, "validation": None, "learn_rule_reasoning": True}
 _UNUSED |= {"staleness": 0, "importance_cap": 2.0, "refill": None}
-_UNUSED |= {"copying": False, "learn_prompts": False, "word_pieces": None, "reasoning_rule": "quotes"}
+_UNUSED |= {
+    "copying": False,
+    "learn_prompts": False,
+    "word_pieces": None,
+    "reasoning_rule": "quotes",
+    "min_turns": None,
+}
 """Keys that release 0.1.0 lacked. At these values they are left out of fingerprints, which so stay as they were."""
 _FIRST_LINE, _LAST_LINE = "# The resolved recipe of a run. Its last line marks the end.", "# end"
 _LISTS = ("data.sources", "data.benchmarks", "gspo.domains", "gspo.server.urls", "eval.urls")

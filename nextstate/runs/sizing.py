@@ -15,6 +15,7 @@ from nextstate.stages.order import draw_rates
 MANY_EPOCHS = 10
 _SHORTEST = 64  # tokens, for an answer or for logged turns
 _BUDGET_USED = 0.7  # whole logged turns seldom fill their budget
+_GSPO_SHARE = 0.12  # of SFT's tokens, since sampled tokens cost far more
 FEW_VALIDATION_TRAJECTORIES = 10
 POOL_OF: dict[StageName, Pool] = {"cpt": "cpt", "sft": "sft", "gspo": "rl"}
 
@@ -87,7 +88,7 @@ class DataSize:
     def sized(self, recipe: Recipe) -> Recipe:
         """Fill in what the recipe leaves to the data: `grounding.log_tokens`, and all that `sizing` decides."""
 
-        def turns(count: int, most: int) -> int:
+        def turns(count: float, most: int) -> int:
             return max(_SHORTEST, min(most, 16 * math.ceil(count * self.turn_tokens / 16)))
 
         if recipe.grounding.enabled and recipe.grounding.log_tokens is None:
@@ -96,10 +97,14 @@ class DataSize:
             return recipe
         batch = max(1, round(recipe.parallel.micro_batch_tokens / self._tree_tokens(recipe)))
         steps = math.ceil(recipe.sizing.tokens / (batch * self._tree_tokens(recipe))) if recipe.sft.steps else 0
-        answer = {"max_new_tokens": turns(4, recipe.data.max_tokens // 4)}
-        return _with(
+        # An answer may take a quarter of the context, or up to three quarters if the usual turn needs that.
+        context = recipe.data.max_tokens
+        answer = {"max_new_tokens": max(turns(4, context // 4), turns(1.5, 3 * context // 4))}
+        recipe = _with(
             recipe, sft={"batch_trajectories": batch, "steps": steps, "epochs": None}, gspo=answer, eval=answer
         )
+        most = max(1, int(_GSPO_SHARE * recipe.sizing.tokens / self.step_tokens(recipe, "gspo")))
+        return _with(recipe, gspo={"max_steps": min(most, recipe.gspo.max_steps or most)})
 
     def steps(self, recipe: Recipe, name: StageName) -> int:
         settings = recipe.stage(name)

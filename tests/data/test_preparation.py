@@ -378,3 +378,10 @@ def test_a_turn_that_cannot_fit_is_counted_without_being_tokenised(corpus, tmp_p
     account = prepare(settings, None, tmp_path / "data", 0).manifest.account
     assert (account.cut, account.turns["turns past data.max_tokens"]) == (1, len(episodes[3].turns) - 2)
     assert 0 < max(longest) < 10_000
+
+
+def test_single_turns_are_kept_on_request_in_the_same_folder(run):
+    single = [trajectory((f"cat {n}", words(n, 20)), id=str(n)) for n in range(5)]
+    logs = [*single, *map(episode, range(10, 13))]
+    assert len(pools(run(logs))) == 3
+    assert len(pools(run(min_turns=1))) == 8

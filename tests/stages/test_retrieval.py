@@ -22,7 +22,7 @@ from nextstate.inference.world_model import PromptedModel, Query
 from nextstate.runs.folder import RunFolder
 from nextstate.runs.grounded import retrieval_for
 from nextstate.runs.recipe import load_recipe
-from nextstate.runs.sizing import fit_to_data
+from nextstate.runs.sizing import DataSize, fit_to_data
 from nextstate.stages.retrieval import RareValues
 from nextstate.stages.sampling import EngineGenerator
 from nextstate.stages.sft.stage import supervise_prompts, turn_samples
@@ -141,3 +141,13 @@ def test_renaming_replaces_rare_values_consistently_and_keeps_the_rest():
     assert re.fullmatch(rf"The code of {user} is [1-9]\d{{5}}", copy.turns[1].observation)
     assert copy.turns[1].observation[-6:] != source.turns[1].observation[-6:]
     assert json.loads(shown.action)["arguments"]["id"] == shown.observation.split()[3] not in (user, "user0004")
+
+
+def test_long_turns_get_room_for_their_answers_and_few_steps_of_gspo():
+    def sized(turn_tokens):
+        size = DataSize(0, 0, {"sft": {"mcp": 100}, "rl": {"mcp": 10}}, 3000, turn_tokens, 1000, 0)
+        return size.sized(load_recipe(["own-logs"])).gspo
+
+    short, long = sized(100), sized(1600)
+    assert (short.max_new_tokens, long.max_new_tokens) == (400, 2400)
+    assert short.max_steps > long.max_steps == 1

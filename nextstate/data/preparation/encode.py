@@ -15,7 +15,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import from_json
 
 from nextstate.checksums import CHECKSUMS, Damaged, verify_folder
-from nextstate.data.filters import MIN_TURNS, TOO_SHORT
+from nextstate.data.filters import TOO_SHORT
 from nextstate.data.loss_mask import loss_mask
 from nextstate.data.messages import Template
 from nextstate.data.pools import pools_of
@@ -127,7 +127,10 @@ class _Encoder:
         if verdict > 0:
             trajectory.demonstrations, trajectory.turns = trajectory.turns[:verdict], trajectory.turns[verdict:]
             self.account.count("few-shot turns, now demonstrations", 0, verdict)
-            line, reason = trajectory.to_line(), TOO_SHORT if len(trajectory.turns) < MIN_TURNS else None
+            line, reason = (
+                trajectory.to_line(),
+                TOO_SHORT if len(trajectory.turns) < self.settings.fewest_turns else None,
+            )
         if trajectory.simulated and pool in ("test", "validation"):
             reason = reason or "simulated, with a task of the test pool"
         if reason:

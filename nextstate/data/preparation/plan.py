@@ -141,8 +141,9 @@ class Plan:
         jobs: list[tuple[str | None, CachedJob]] = []
         parts = (part for source in self.inputs.sources for part in split(source, options, PART_BYTES))
         for batch in batched(parts, PART_BYTES):
-            build = partial(scan_trajectories, batch, self.settings.simulated, benchmark)
-            depends_on = [IMPORT_REVISION, fingerprints(batch), self.settings.simulated, benchmark and benchmark.name]
+            build = partial(scan_trajectories, batch, self.settings, benchmark)
+            filters = self.settings.simulated, self.settings.fewest_turns, benchmark and benchmark.name
+            depends_on = [IMPORT_REVISION, fingerprints(batch), *filters]
             jobs.append((None, self._job("scan", depends_on, build, text_size(batch))))
         for name, sources in self.inputs.documents.items():
             for batch in batched((part for one in sources for part in split_documents(one, PART_BYTES)), PART_BYTES):

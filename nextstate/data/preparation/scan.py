@@ -24,7 +24,7 @@ from nextstate.data.knowledge import read_documents
 from nextstate.data.pools import evenly, pool_of, task_hash
 from nextstate.data.preparation.jobs import Tick
 from nextstate.data.prepared import Account
-from nextstate.data.settings import PoolShares
+from nextstate.data.settings import DataSettings, PoolShares
 from nextstate.data.trajectory import Trajectory
 
 CHUNK_BYTES = 48 << 20
@@ -79,15 +79,17 @@ def _benchmark(folder: Path) -> Benchmark:
     return Benchmark.model_validate_json((folder / _BENCHMARK).read_bytes())
 
 
-def scan_trajectories(sources: list[Source], simulated: bool, benchmark: Path | None, folder: Path, tick: Tick) -> None:
+def scan_trajectories(
+    sources: list[Source], settings: DataSettings, benchmark: Path | None, folder: Path, tick: Tick
+) -> None:
     account, dropped = Account(), Counter[str]()
 
     def rejection(trajectory: Trajectory) -> str | None:
-        if trajectory.simulated and not simulated:
+        if trajectory.simulated and not settings.simulated:
             return "simulated, and data.simulated is off"
         if benchmark and _benchmark(benchmark).overlaps(trajectory):
             return "overlaps a benchmark"
-        return clean(trajectory, dropped)
+        return clean(trajectory, dropped, settings.fewest_turns)
 
     def rows() -> Iterator[_Row]:
         for source in sources:
