@@ -160,7 +160,8 @@ class Benchmark(BaseModel):
             return True
         hashes = _turn_hashes(trajectory)
         shared = Counter(episode for turn in hashes for episode in self.episodes.get(turn, ()))
+        least = 1 if len(hashes) == 1 and len(trajectory.turns[0].observation) >= _DISTINCTIVE_CHARACTERS else 2
         return any(
-            count >= min(2, self.sizes[episode]) and 2 * count >= min(len(hashes), self.sizes[episode])
+            count >= min(least, self.sizes[episode]) and 2 * count >= min(len(hashes), self.sizes[episode])
             for episode, count in shared.items()
         )

@@ -1,7 +1,8 @@
 """The files, folders and variables that a shell session has made, followed through its commands without running them.
 
 It knows `echo`, `printf`, `cat`, `tee`, `touch`, `mkdir`, `cp`, `mv`, `ln`, `rm`, `cd`, `sed -i` and assignments. A
-file that anything else writes has an unknown content, until `cat` shows it.
+file that anything else writes has an unknown content, until `cat` shows it. So has one whose text needs a format, a
+substitution or a variable from outside the session.
 """
 
 import posixpath
@@ -17,11 +18,13 @@ from nextstate.data.trajectory import Turn
 HOME = "/~"
 """Stands for the home folder, where the session is taken to start."""
 _HOME = re.compile(r"^(~|/home/[^/]+|/root)(?=/|$)")
-_WORD = re.compile(r"""2>\S+|&&|\|\||>>|<<|[|;<>]|(?:'[^']*'|"(?:\\.|[^"\\])*"|[^\s|&;<>])+""")
+_WORD = re.compile(r"""2>\S+|>&\d|&&|\|\||>>|<<|[|;<>]|(?:'[^']*'|"(?:\\.|[^"\\])*"|[^\s|&;<>])+""")
 _QUOTED = re.compile(r"""'([^']*)'|"((?:\\.|[^"\\])*)"|([^'"]+)""")
 VARIABLE = re.compile(r"\$\{?([A-Za-z_]\w*)\}?")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)")
 _SUBSTITUTION = re.compile(r"s/([\w ]+)/([\w ]*)/(g?)")
+_DOCUMENT = re.compile(r"""(<<\s*['"]?(\w+)['"]?[^\n]*)\n(.*?)^\2$""", re.DOTALL | re.MULTILINE)
+_UNKNOWN_TEXT = re.compile(r"^-\w|\$[\w({?]|`")
 _REFUSAL = re.compile(r"^[\w-]+: .*(No such|cannot|failed|not found|Is a|Not a|omitting|same file)", re.MULTILINE)
 
 
@@ -66,7 +69,7 @@ class FollowedShell:
     def commands(self, line: str) -> Iterator[SimpleCommand]:
         """Lazily, so that each sees the variables that those before it have set."""
         words, target, appends, is_piped = list[str](), "", False, False
-        tokens = iter([*_WORD.findall(line.partition("\n")[0]), ";"])
+        tokens = iter([*_WORD.findall(_without_documents(line).replace("\n", ";")), ";"])
         for token in tokens:
             if token in (">", ">>"):
                 target, appends = self._unquoted(next(tokens)), token == ">>"
@@ -74,7 +77,7 @@ class FollowedShell:
                 if words:
                     yield SimpleCommand(words, target, appends, is_piped)
                 words, target, appends, is_piped = [], "", False, token == "|"
-            elif token != "<" and not token.startswith("2>"):
+            elif token != "<" and not token.startswith(("2>", ">&")):
                 words.append(self._unquoted(token))
 
     def add(self, turn: Turn) -> None:
@@ -92,7 +95,7 @@ class FollowedShell:
 
     def _unquoted(self, token: str) -> str:
         def expanded(text: str) -> str:
-            return VARIABLE.sub(lambda name: self.variables.get(name[1], ("",))[0], text)
+            return VARIABLE.sub(lambda name: self.variables.get(name[1], (name[0],))[0], text)
 
         return "".join(single or expanded(double or bare) for single, double, bare in _QUOTED.findall(token))
 
@@ -105,16 +108,18 @@ class FollowedShell:
             case "echo" | "printf":
                 text = " ".join(rest[rest[:1] == ["-e"] :])
                 escapes = program == "printf" or rest[:1] == ["-e"]
+                if _UNKNOWN_TEXT.search(text) or (program == "printf" and "%" in text):
+                    return None
                 return self._text(text.replace("\\n", "\n").splitlines() if escapes else [text])
-            case "cat" if "<<" in rest:
-                return self._text(line.split("\n")[1:-1])
+            case "cat" if document := "<<" in rest and _DOCUMENT.search(line):
+                return None if _UNKNOWN_TEXT.search(document[3]) else self._text(document[3].splitlines())
             case "cat":
                 return self._joined([self.entries.get(path) for path in paths] or [piped])
             case "tee" if names:
                 self._write(names[0], piped, "-a" in rest)
                 return piped
             case "touch" | "mkdir":
-                for path in paths:
+                for path in paths[bool({"-m", "-d", "-t", "-r"} & {*rest}) :]:  # those flags take a value
                     self._create(path, is_folder=program == "mkdir")
             case "cp" | "mv" | "ln":
                 for source in paths[:-1]:
@@ -124,8 +129,10 @@ class FollowedShell:
                     self._remove(path)
             case "cd":
                 self.cwd = paths[0] if paths else HOME
-            case "sed" if "-i" in rest and len(names) == 2:
-                self._edit(names[0], self.path(names[1]))
+            case "sed" if "-i" in rest:
+                for name in names[1:]:
+                    for path in self._matches(self.path(name)):
+                        self._edit(names[0], path)
             case "unset":
                 self.variables = {name: value for name, value in self.variables.items() if name not in names}
             case _ if assigned := _ASSIGNMENT.fullmatch(command.words[-1] if program == "export" else program):
@@ -178,3 +185,8 @@ class FollowedShell:
                 old, new, everywhere = plain_text.groups()
                 lines = tuple(line.replace(old, new, -1 if everywhere else 1) for line in entry.lines)
             self.entries[path] = replace(entry, turns=entry.turns | {self._turn}, lines=lines)
+
+
+def _without_documents(line: str) -> str:
+    """A here-document's text is no command."""
+    return _DOCUMENT.sub(r"\1", line)

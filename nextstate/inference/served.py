@@ -27,6 +27,9 @@ class ServedFolder(Generator):
         self._local: LocalGenerator = load_generator(folder, None, None, 0, at_once=False)
         for name in ("name", "prompting", "markup", "canonical_actions", "stamp", "calibration"):
             setattr(self, name, getattr(self._local, name))
+        if self.calibration and self.calibration.draft_bonus:
+            notice(f"warning: {folder} was calibrated to keep to the logs' draft, which servers cannot make it do")
+            self.calibration = self.calibration.model_copy(update={"draft_bonus": 0.0, "leads": False})
         self._ahead, self._warned = 2 * concurrency * len(urls), False
         with ExitStack() as stack:
             servers = RolloutServers(kind, urls, self._local.renderer.stop_tokens, concurrency, timeout)

@@ -177,7 +177,8 @@ def _asked(query: Query) -> dict[str, Any]:
 def _shown(query: Query) -> list[str]:
     if not (shown := query.logged):
         return []
-    return [shown.draft, *(text for turn in shown.turns for text in (turn.action, turn.observation))]
+    turns = (text for turn in shown.turns for text in (turn.action, turn.observation))
+    return [shown.draft, *turns, *([] if query.draft_bonus is None else [f"bonus {query.draft_bonus}"])]
 
 
 def journaled(model: PromptedModel, path: Path) -> WorldModel:

@@ -35,7 +35,7 @@ class Query:
     logged: Shown | None = None
     """The logs' draft and nearest turns, for a model's prompt."""
     draft_bonus: float | None = None
-    """Replaces the model's own, which is fitted by trying several."""
+    """Overrides the calibrated bonus of the draft's tokens."""
     own_task: int | None = None
     """The hash of a task whose logs must not be used."""
     forgotten: Sequence[Turn] = ()
@@ -142,7 +142,7 @@ class PromptedModel(WorldModel):
         trajectory, guide = query.trajectory, None
         instructed = trajectory.turns[query.turn].instruction or (trajectory.simulated and trajectory.instruction)
         bonus = self.draft_bonus if query.draft_bonus is None else query.draft_bonus
-        if query.logged and bonus and not instructed:
+        if query.logged and self.log_tokens and bonus and not instructed:
             guide = query.logged.draft, bonus
         return GenerationRequest(prompt, limit, temperature, seed=query.seed, stop_loops=not temperature, guide=guide)
 

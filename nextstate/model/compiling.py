@@ -13,7 +13,7 @@ from nextstate.model.forest import DeltaHeads, Mixer
 
 
 class OpaqueMixer:
-    """A training mixer behind custom operations. Such a mixer does the same for every layer."""
+    """A training mixer behind custom operations. Training mixers ignore the layer's index."""
 
     def __init__(self, mixer: Mixer, heads: DeltaHeads):
         self.positions = mixer.positions
@@ -37,4 +37,6 @@ def opaque_experts(*inputs: Tensor) -> Tensor:
 @cache
 def compiled(forward: Callable[..., Any]) -> Callable[..., Any]:
     """A graph break is an error, so that nothing runs slower unnoticed. The number of tokens may vary."""
+    # Three kinds of layer, with and without gradients, and inputs of one row, pass the usual limit of 8 graphs.
+    torch._dynamo.config.recompile_limit = max(32, torch._dynamo.config.recompile_limit)
     return torch.compile(forward, fullgraph=True, dynamic=True)

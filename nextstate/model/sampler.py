@@ -83,7 +83,7 @@ class Completion:
         return self._follower.ahead(self.tokens, count) if self._follower else []
 
     def draft(self) -> list[int]:
-        """Tokens that it will probably draw next. A guided row's are its guide's, since `draw` assumes so."""
+        """Tokens that it will probably draw next. With a guide they are the guide's, where `draw` adds the bonus."""
         tokens = self.guided(drafting.LONGEST) if self._follower else self._drafter.draft(self.tokens)
         return tokens[: self.request.max_new_tokens - len(self.tokens)]
 

@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
@@ -29,7 +30,7 @@ from nextstate.stages.retrieval import Retrieval
 
 _TRAINING_POOLS: tuple[Pool, ...] = ("cpt", "sft", "rl")
 CALIBRATION_TURNS = 600
-_DRAFT_BONUSES, _BONUS_TURNS = (3.0, 6.0, 12.0), 150
+_DRAFT_BONUSES, _BONUS_TURNS = (0.0, 3.0, 6.0, 12.0), 150
 
 
 def index_logs(recipe: Recipe, run: RunFolder, data: Prepared) -> None:
@@ -88,10 +89,12 @@ def calibrate(recipe: Recipe, run: RunFolder, data: Prepared, load: Callable[[Pa
     fitted = Calibration.fit((turn.action for each in data.sample(1000) for turn in each.turns), rows)
     if recipe.grounding.enabled:
         # The logs answer where the model's answer is unusable, so those turns count for neither.
-        gains = [
-            ours.score - logs.score for ours, logs in zip(results, from_logs, strict=True) if ours.answer.likelihood
-        ]
-        fitted = fitted.model_copy(update={"leads": _is_clear(gains), "draft_bonus": bonus})
+        gains = defaultdict[str, list[float]](list)
+        for ours, logs in zip(results, from_logs, strict=True):
+            if ours.answer.likelihood:
+                gains[ours.query.trajectory.id].append(ours.score - logs.score)
+        leads = _is_clear([fmean(each) for each in gains.values()])
+        fitted = fitted.model_copy(update={"leads": leads, "draft_bonus": bonus})
         notice(f"Where neither is sure, {'the model answers' if fitted.leads else 'the logs answer'}.")
     fitted.write(folder)
 

@@ -32,6 +32,8 @@ class DataSize:
     turn_tokens: float
     turns_kept: float
     turns_too_long: float
+    observed: float = 1
+    """The share of the text that is in observations."""
 
     @classmethod
     def of(cls, data: Prepared, scales: Mapping[str | None, float] | None = None) -> "DataSize":
@@ -46,6 +48,9 @@ class DataSize:
             tokens += weight * sum(part.tokens for part in parts)
         pools = {pool: {name: n * scales[None] for name, n in data.domains(pool).items()} for pool in ALL_POOLS}
         turns = sum(account.turns[pool] for pool in ALL_POOLS)
+        sample = list(data.sample(30))
+        observed = sum(len(turn.observation) for each in sample for turn in each.turns)
+        asked = sum(len(each.initial_state) + sum(len(turn.action) for turn in each.turns) for each in sample)
         return cls(
             documents,
             tokens,
@@ -54,6 +59,7 @@ class DataSize:
             turn_tokens=account.tokens.total() / max(1, turns),
             turns_kept=turns * scales[None],
             turns_too_long=(account.turns[CUT_TURNS] + account.turns[UNFIT_TRAJECTORIES]) * scales[None],
+            observed=observed / max(1, observed + asked),
         )
 
     def steps_an_epoch(self, recipe: Recipe, name: StageName) -> float:
@@ -97,12 +103,14 @@ class DataSize:
             return recipe
         batch = max(1, round(recipe.parallel.micro_batch_tokens / self._tree_tokens(recipe)))
         steps = math.ceil(recipe.sizing.tokens / (batch * self._tree_tokens(recipe))) if recipe.sft.steps else 0
-        # An answer may take a quarter of the context, or up to three quarters if the usual turn needs that.
+        # An answer may take a quarter of the context, or up to three quarters if the usual observation needs that.
         context = recipe.data.max_tokens
-        answer = {"max_new_tokens": max(turns(4, context // 4), turns(1.5, 3 * context // 4))}
+        answer = {"max_new_tokens": max(turns(4, context // 4), turns(1.5 * self.observed, 3 * context // 4))}
         recipe = _with(
             recipe, sft={"batch_trajectories": batch, "steps": steps, "epochs": None}, gspo=answer, eval=answer
         )
+        if not recipe.gspo.epochs:
+            return recipe
         most = max(1, int(_GSPO_SHARE * recipe.sizing.tokens / self.step_tokens(recipe, "gspo")))
         return _with(recipe, gspo={"max_steps": min(most, recipe.gspo.max_steps or most)})
 

@@ -195,7 +195,7 @@ class GroundingSettings(Settings):
     enabled: bool = False
     """Show SFT and GSPO the draft and nearest turns from other tasks' logs, and keep the logs in the run folder."""
     log_tokens: NonNegativeInt | None = None
-    """The budget for those. Default: twice the mean turn, up to an eighth of `data.max_tokens`."""
+    """Their budget in tokens. Default: twice the mean turn, up to an eighth of `data.max_tokens`."""
     left_out: float = Field(0.2, ge=0, le=1)
     """The share of turns that are shown none, so that the model also works without logs."""
     renamed: float = Field(0.0, ge=0, le=1)

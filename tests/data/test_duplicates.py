@@ -81,3 +81,5 @@ def test_benchmark_overlap():
     assert benchmark.overlaps(trajectory(*own, ("get", page + "\n")))
     assert not benchmark.overlaps(trajectory(own[0], theirs.turns[0]))
     assert not benchmark.overlaps(trajectory(own[0], ("pwd", "/")))
+    benchmark.add([trajectory(*own[:2], ("get", other := words(2, 30)))])
+    assert benchmark.overlaps(trajectory(("get", other)))

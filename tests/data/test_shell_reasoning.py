@@ -30,6 +30,9 @@ def session(*commands):
         (["seq 2 > f", "head f"], "f\n?", {0}),
         (["seq 2 > f", "cat f => 1\n2", "head f"], "f\n1 1\n2 2", {0}),
         (["echo a > f", "echo b > f && cat f"], "", set()),
+        (["echo $(date) > f", "echo $HOME > g", "printf '%s' a > h", "cat f g h"], "f\n?\ng\n?\nh\n?", {0, 1, 2}),
+        (["cat > f <<'EOF'\nrm f\nEOF\necho b >> f", "cat f"], "f\n1 rm f\n2 b", {0}),
+        (["echo b >&2", "mkdir -m 755 d", "ls"], ".: d", {1}),
         (["echo 'open", "echo a >", "cp", "| ; > >>", "cat nothing"], "", set()),
     ],
 )

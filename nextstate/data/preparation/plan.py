@@ -207,7 +207,7 @@ class Plan:
     ) -> list[CachedJob]:
         settings, jobs = self.settings, []
         common = [hash_content(tokenizer), settings.max_tokens]
-        rendering = [self.inputs.prompt, settings.model_dump(include={"pools", "loss_mask"}), seed]
+        rendering = [self.inputs.prompt, settings.model_dump(include={"pools", "loss_mask", "min_turns"}), seed]
         held_out = validation_start(
             task_hashes(chunks, verdicts) if settings.validation else (), settings.pools, settings.validation or 0
         )

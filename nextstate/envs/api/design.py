@@ -40,6 +40,7 @@ class ApiDesign:
         self.fields = {name: random.choice(kinds) for name in words[6 : 6 + random.randint(1, 4)]}
         self.fields.pop(self.key, None)
         self.defaults = {name: writer.value() for name in words[10 : 10 + random.choice([0, 0, 1, 2])]}
+        self.defaults.pop(self.key, None)
         operations = ["create", "get", *random.sample(list(_VERBS)[2:], random.randint(3, 6))]
         spelling = random.choice(["{verb}_{noun}_{prefix}", "{prefix}_{noun}_{verb}", "{verb}{Prefix}{Noun}"])
         self.tools = {
