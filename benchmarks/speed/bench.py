@@ -79,9 +79,14 @@ class Bench:
         work()
         return self.now() - started
 
+    def rested(self, work: Callable[[], Any]) -> float:
+        """Its seconds after a pause: the idle OpenMP threads of another process may spin for 0.2 s, and hold a core."""
+        time.sleep(0.3)
+        return self.seconds(work)
+
     def in_turn(self, *sides: Callable[[], Any]) -> list[float]:
         """The median seconds of each side. Call each once beforehand, to warm it up."""
-        rounds = [[self.seconds(side) for side in sides] for _ in range(self.repeats)]
+        rounds = [[self.rested(side) for side in sides] for _ in range(self.repeats)]
         return list(map(statistics.median, zip(*rounds, strict=True)))
 
     def fastest(self, ways: Iterable[Callable[[], Any]]) -> Callable[[], Any]:

@@ -79,7 +79,7 @@ def wide_decoding(bench: Bench, shape: ModelConfig = SHAPES["cuda"]) -> Iterator
         assert 2 * same > steps, f"the two sides choose the same token in only {same} of {steps} steps"
         rounds = [
             (
-                bench.seconds(partial(ours, tokens[:-1])),
+                bench.rested(partial(ours, tokens[:-1])),
                 *(peer()[0]["timings"]["predicted_ms"] / 1000 for peer in peers),
             )
             for _ in range(bench.repeats)
