@@ -4,8 +4,8 @@ for framework in openenv==0.10.0 verifiers==0.4.0; do
     framework_prefix="${XDG_CACHE_HOME:-$HOME/.cache}/nextstate-${framework/==/-}"
     if [ ! -e "$framework_prefix/.installed" ]; then
         python3 -m venv "$framework_prefix"
-        "$framework_prefix/bin/pip" install --quiet uv # it installs in seconds, and verifiers runs its agents with it
-        "$framework_prefix/bin/uv" pip install --quiet --native-tls --python "$framework_prefix" "$framework"
+        "$framework_prefix/bin/pip" install --quiet uv==0.14.0 # it installs in seconds, and verifiers runs its agents with it
+        "$framework_prefix/bin/uv" pip install --quiet --system-certs --python "$framework_prefix" "$framework"
         touch "$framework_prefix/.installed"
     fi
     export PATH="$PATH:$framework_prefix/bin"
