@@ -16,6 +16,7 @@ PROGRAMS = {
     "web": ["chromium"],
     "os": ["bwrap", "Xvfb", "openbox", "xdotool", "galculator", "mousepad", "pcmanfm"],
     "android": [],
+    "api": [],
 }
 
 
