@@ -29,27 +29,30 @@ from nextstate.runs.recipe import load_recipe
 from nextstate.runs.sizing import fit_to_data
 from nextstate.scoring.judge import OfflineJudge
 
-PROMPTED_TURNS, PROMPTED_TOKENS = 8, 400
+PROMPTED_TURNS, PROMPTED_TOKENS = 5, 400
 
 
-def trained(logs: Path, name: str, out: Path, settings: list[str]) -> tuple[Path, dict]:
-    """The run folder, and its report."""
-    run = out / f"{logs.name.partition('.')[0]}-{name}"
+def nextstate(verb: str, logs: Path, run: Path, settings: list[str]) -> None:
+    flags = [f"--set={each}" for each in (f"data.sources={logs}", *settings)]
+    command = [sys.executable, "-m", "nextstate", verb, "own-logs", *flags, f"--out={run}"]
+    subprocess.run(command, check=True, stdout=sys.stderr)
+
+
+def run_folder(out: Path, logs: Path, name: str) -> Path:
+    return out / f"{logs.name.partition('.')[0]}-{name}"
+
+
+def trained(logs: Path, run: Path, settings: list[str]) -> dict:
+    """Returns the run's report."""
     if not (run / "report.json").exists():
-        flags = [f"--set={each}" for each in (f"data.sources={logs}", *settings)]
-        command = [sys.executable, "-m", "nextstate", "run", "own-logs", *flags, f"--out={run}"]
-        subprocess.run(command, check=True, stdout=sys.stderr)
-    return run, json.loads((run / "report.json").read_text())
+        nextstate("run", logs, run, settings)
+    return json.loads((run / "report.json").read_text())
 
 
-def held_out(run: Path, report: dict) -> list[Query]:
-    """The report's turns, each with the draft and the nearest turns from the training tasks."""
+def with_logged_turns(queries: list[Query], run: Path) -> list[Query]:
+    """Give each query the draft and the nearest turns from the run's training tasks."""
     grounding = Grounding(Logs.load(run / TRAINING_LOGS))
-    tasks = held_out_sample(Prepared(run / "data").pool("test"), report["trajectories"], report["seed"])
-    return [
-        replace(query, logged=held_out_shown(grounding, query.trajectory, query.turn))
-        for query in every_turn(tasks, report["seed"])
-    ]
+    return [replace(query, logged=held_out_shown(grounding, query.trajectory, query.turn)) for query in queries]
 
 
 def ask(
@@ -68,10 +71,11 @@ def show(name: str, *systems: dict) -> None:
 def compare_training(corpora: list[Path], out: Path, settings: list[str]) -> None:
     print("| logs | turns | model without retrieval | with it | and kept to the draft | logs alone | model and logs |")
     for logs in corpora:
-        run, report = trained(logs, "with", out, settings)
-        _, plain = trained(logs, "without", out, [*settings, "grounding.log_tokens=0"])
+        report = trained(logs, run := run_folder(out, logs, "with"), settings)
+        plain = trained(logs, run_folder(out, logs, "without"), [*settings, "grounding.log_tokens=0"])
         longest = fit_to_data(load_recipe([str(run / "recipe.toml")], []), Prepared(run / "data")).eval.max_new_tokens
-        queries, folder = held_out(run, report), run / "evaluation"
+        tasks = held_out_sample(Prepared(run / "data").pool("test"), report["trajectories"], report["seed"])
+        queries, folder = with_logged_turns(every_turn(tasks, report["seed"]), run), run / "evaluation"
         free = ask(run, [replace(each, draft_bonus=0) for each in queries], folder / "free.jsonl", longest, None)
         kept = ask(run, queries, folder / "kept.jsonl", longest, None)
         ours = report["grounding"]
@@ -88,8 +92,9 @@ def compare_prompting(model: str, corpora: list[Path], out: Path, settings: list
     print(f"| logs | turns | {model} | with logged turns |")
     pooled: list[list[TurnResult]] = [[], []]
     for logs in corpora:
-        run, report = trained(logs, "with", out, settings)
-        queries = [query for query in held_out(run, report) if not query.turn][:PROMPTED_TURNS]
+        nextstate("prepare", logs, run := run_folder(out, logs, "with"), settings)
+        tasks = held_out_sample(Prepared(run / "data").pool("test"), PROMPTED_TURNS, 0)
+        queries = with_logged_turns([query for query in every_turn(tasks, 0) if not query.turn], run)
         journals = {budget: run / "evaluation" / f"prompted-{budget}.jsonl" for budget in (0, PROMPTED_TOKENS)}
         arms = [ask(model, queries, journal, PROMPTED_TOKENS, budget) for budget, journal in journals.items()]
         pooled = [so_far + arm for so_far, arm in zip(pooled, arms, strict=True)]
