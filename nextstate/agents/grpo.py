@@ -114,7 +114,7 @@ def _adapters(settings: AgentSettings) -> Any:
 
 def _is_news(record: logging.LogRecord) -> bool:
     """Filter out TRL's warning about a failed episode, which prints its whole text. The metrics count failures."""
-    return "All reward functions returned None" not in record.getMessage()
+    return "All reward functions returned" not in record.getMessage()
 
 
 def _order(count: int, settings: AgentSettings) -> list[str]:

@@ -81,7 +81,7 @@ def test_a_reply_that_is_cut_off_is_not_run(drilled):
         assert all(turn.tags != ["agent"] for each in rollouts for turn in each.trajectory.turns)
 
 
-def test_failed_simulations_are_counted_and_teach_nothing(drilled, tmp_path):
+def test_failed_simulations_are_counted_and_teach_nothing(drilled, tmp_path, caplog):
     """Every episode that the simulator finishes is solved, so only a failure scored as 0 could give a gradient."""
     flawed = shell_simulator(lambda history: None if '"ls' in history.turns[-1].action else "No such file")
     train(Policy.load(drilled), Arena(flawed, 0, 8), TASKS, SMALL.model_copy(update={"steps": 1}), tmp_path)
@@ -89,6 +89,7 @@ def test_failed_simulations_are_counted_and_teach_nothing(drilled, tmp_path):
     assert 0 < step["failed"] == step["episodes"] - step["solved"] < step["episodes"]
     assert (step["reward"], step["grad_norm"]) == (1, 0)
     assert step["action_tokens"] <= 2 * 8
+    assert "completion" not in caplog.text  # TRL would print each failed episode whole
 
     with pytest.raises(UserError, match=r"every episode of 3 updates.*no observation"):
         train(Policy.load(drilled), Arena(shell_simulator(lambda _: None)), TASKS, SMALL, tmp_path / "dead")
