@@ -19,7 +19,7 @@ from nextstate.evaluation.results import TurnResult, every_turn, predict_and_jud
 from nextstate.evaluation.summary import summarise
 from nextstate.evaluation.tables import cell
 from nextstate.grounding.answers import Grounding
-from nextstate.grounding.grounded_model import held_out_shown
+from nextstate.grounding.grounded_model import with_held_out_shown
 from nextstate.grounding.logs import Logs
 from nextstate.grounding.opening import TRAINING_LOGS
 from nextstate.inference.opening import open_generator
@@ -51,8 +51,7 @@ def trained(logs: Path, run: Path, settings: list[str]) -> dict:
 
 def with_logged_turns(queries: list[Query], run: Path) -> list[Query]:
     """Give each query the draft and the nearest turns from the run's training tasks."""
-    grounding = Grounding(Logs.load(run / TRAINING_LOGS))
-    return [replace(query, logged=held_out_shown(grounding, query.trajectory, query.turn)) for query in queries]
+    return with_held_out_shown(Grounding(Logs.load(run / TRAINING_LOGS)), queries)
 
 
 def ask(

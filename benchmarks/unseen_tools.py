@@ -9,7 +9,6 @@ episodes. A turn is right if its verifier accepts the answer. The model must not
 import argparse
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from nextstate.data.actions import kind_of
@@ -21,7 +20,7 @@ from nextstate.evaluation.results import every_turn, predict_and_judge
 from nextstate.evaluation.summary import figures
 from nextstate.evaluation.tables import cell
 from nextstate.grounding.answers import Grounding
-from nextstate.grounding.grounded_model import GroundedModel, held_out_shown
+from nextstate.grounding.grounded_model import GroundedModel, with_held_out_shown
 from nextstate.grounding.logs import Logs
 from nextstate.inference.opening import open_generator
 from nextstate.inference.world_model import ForgettingModel
@@ -42,7 +41,8 @@ def first_calls(episodes: Iterable[Trajectory]) -> Iterator[Trajectory]:
         kept = []
         for turn in episode.turns:
             calls[tool := kind_of(turn.action)] += 1
-            kept += [turn] * (calls[tool] <= CALLS_OF_EACH)
+            if calls[tool] <= CALLS_OF_EACH:
+                kept.append(turn)
         if kept:
             yield episode.model_copy(update={"turns": kept})
 
@@ -54,7 +54,7 @@ def main() -> None:
     options = parser.parse_args()
     grounding = Grounding(Logs.build(first_calls(recorded(options.out, 0))))
     queries = every_turn(recorded(options.out, 1), 0)
-    shown = [replace(query, logged=held_out_shown(grounding, query.trajectory, query.turn)) for query in queries]
+    shown = with_held_out_shown(grounding, queries)
     print(f"{grounding.logs.turns} logged calls, and {len(queries)} fresh ones\n| | right, % | score |")
     with open_generator(options.model) as generator:
         model = ForgettingModel(generator)

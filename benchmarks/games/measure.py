@@ -60,7 +60,8 @@ def steps(run: Path) -> None:
         systems |= {name: predict_and_judge(each, queries, judge, 0.0, 512) for name, each in ours.items()}
     print(f"| {run.name}, {len(queries)} turns | exact, % | score | false successes | failures with no answer |")
     for name, results in systems.items():
-        cells = [cell(figures(results), measure) for measure in ("exact", "score")]
+        found = figures(results)
+        cells = [cell(found, measure) for measure in ("exact", "score")]
         failed = [each for each in results if "error" in each.turn.tags]
         wrong = [each.answer.observation for each in failed if not each.exact]
         false = sum(answer is not None and opening(answer) not in failures for answer in wrong)

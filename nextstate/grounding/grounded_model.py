@@ -7,7 +7,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import replace
 
@@ -144,6 +144,10 @@ def held_out_shown(grounding: Grounding, trajectory: Trajectory, turn: int) -> S
     """What a model is shown in training and validation: the same as in use, without the turn's own task."""
     own = task_hash(trajectory)
     return Shown(grounding.answer(trajectory, turn, own).observation, _nearest(grounding.logs, trajectory, turn, own))
+
+
+def with_held_out_shown(grounding: Grounding, queries: Iterable[Query]) -> list[Query]:
+    return [replace(query, logged=held_out_shown(grounding, query.trajectory, query.turn)) for query in queries]
 
 
 def _nearest(logs: Logs, trajectory: Trajectory, turn: int, exclude_task: int | None) -> list[Evidence]:

@@ -107,14 +107,10 @@ def _is_clear(gains: list[float]) -> bool:
 def _left_to_the_model(queries: list[Query], index: Path) -> tuple[list[Query], list[TurnResult]]:
     """The queries that the logs are unsure of, with their logged turns, and how the logs do on them."""
     from nextstate.grounding.answers import Grounding
-    from nextstate.grounding.grounded_model import SURE, GroundedModel, held_out_shown
+    from nextstate.grounding.grounded_model import SURE, GroundedModel, with_held_out_shown
     from nextstate.grounding.logs import Logs
 
     grounding = Grounding(Logs.load(index))
     results = predict_and_judge(GroundedModel(grounding, held_out=True), queries, OfflineJudge())
     unsure = [each for each in results if (each.answer.confidence or 0) < SURE]
-    asked = [
-        replace(query, logged=held_out_shown(grounding, query.trajectory, query.turn))
-        for query in (each.query for each in unsure)
-    ]
-    return asked, unsure
+    return with_held_out_shown(grounding, (each.query for each in unsure)), unsure
