@@ -2,7 +2,8 @@
 
 1. If a handler, a replay, a schema or the episode's writes settle the answer, or the logs are sure, no model is asked.
 2. Otherwise the model answers, with their best answer and nearest turns in its prompt, and the likelier answer wins.
-3. If both are unsure, the one that did better on held-out tasks wins. If the model's is unusable, the logs answer.
+3. If both are unsure, the one that did better on the domain's held-out tasks wins.
+4. If the model's answer is unusable, the logs answer.
 """
 
 import re
@@ -110,7 +111,8 @@ class GroundedModel(WorldModel):
 
     def _is_steered(self, query: Query) -> bool:
         """Only a model can obey an instruction. A whole episode goes only to one that does better than the logs."""
-        trajectory, leads = query.trajectory, bool(self.model and self.model.leads)
+        trajectory = query.trajectory
+        leads = bool(self.model and self.model.leads_in(trajectory.domain))
         return bool(
             trajectory.turns[query.turn].instruction or (trajectory.simulated and trajectory.instruction and leads)
         )
@@ -132,10 +134,8 @@ class GroundedModel(WorldModel):
         known = [*agreeing, *([] if answer.confidence is None else [answer.confidence])]
         evidence = tuple(query.logged.turns) if query.logged else ()
         answer = replace(answer, confidence=max(known, default=None), evidence=evidence)
-        confidence = answer.confidence or 0
-        if steered or (
-            confidence > best.confidence if max(confidence, best.confidence) >= UNSURE else self.model.leads
-        ):
+        confidence, leads = answer.confidence or 0, self.model.leads_in(query.trajectory.domain)
+        if steered or (confidence > best.confidence if max(confidence, best.confidence) >= UNSURE else leads):
             return answer
         return replace(_answer(best), state=answer.state)
 

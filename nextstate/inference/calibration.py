@@ -24,6 +24,8 @@ FILE = "confidence.json"
 _UNFITTED = (0.0, 1.0, 0.0)
 _FAMILIAR_FROM = 3  # uses of a command or tool. A rarer first word could be one episode's private text
 _MOST_KINDS = 2000
+Leads = bool | list[str]
+"""In which domains a model guesses better than the logs: all, none, or those named."""
 
 
 class Likelihood(NamedTuple):
@@ -40,8 +42,8 @@ class Calibration(Settings):
     """The commands and tools of the training data."""
     unfamiliar: float = 0.1
     """The most confidence for any other action, and for an answer that opens as JSON and does not parse."""
-    leads: bool | None = None
-    """Whether the model's answers scored higher where the logs were unsure. None if the two were not compared."""
+    leads: Leads | None = None
+    """Where the model's answers scored higher on turns that the logs were unsure of. None if that was not compared."""
     draft_bonus: float = 0.0
     """How firmly its answers keep to the logs' draft: what is added to the logit of the draft's next token."""
     turns: int = 0

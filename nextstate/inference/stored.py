@@ -24,6 +24,7 @@ from nextstate.endpoint.reply import ContextFull
 from nextstate.envs.real import SimulationFailed
 from nextstate.errors import UserError, describe_invalid
 from nextstate.hashing import digest
+from nextstate.inference.calibration import Leads
 from nextstate.inference.futures import resolved, then
 from nextstate.inference.world_model import Answer, PromptedModel, Query, WorldModel
 from nextstate.settings import Settings
@@ -80,7 +81,7 @@ class _Entry(Settings):
     logprobs: list[float] | None = None
     starts: dict[str, Start] = Field(default_factory=dict)
     log_tokens: int = 0
-    leads: bool = True
+    leads: Leads = True
 
 
 class CommittedAnswers(WorldModel):

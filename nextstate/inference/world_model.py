@@ -14,7 +14,7 @@ from nextstate.data.prompting import Prompting, Start
 from nextstate.data.system_prompt import Template
 from nextstate.data.trajectory import Trajectory, Turn
 from nextstate.endpoint.reply import ContextFull, RequestFailed
-from nextstate.inference.calibration import Calibration, Likelihood
+from nextstate.inference.calibration import Calibration, Leads, Likelihood
 from nextstate.inference.futures import resolved, then
 from nextstate.inference.generator import Generation, GenerationRequest, Generator
 from nextstate.progress import notice
@@ -73,8 +73,11 @@ class WorldModel:
     """How the training episodes of each domain began, if that is known."""
     log_tokens = 0
     """The budget for logged turns in its prompts. 0 if it is shown none."""
-    leads = True
-    """Where neither it nor the logs are sure, its answer is the better guess."""
+    leads: Leads = True
+    """Whether its answer is the better guess where neither it nor the logs are sure."""
+
+    def leads_in(self, domain: str) -> bool:
+        return self.leads if isinstance(self.leads, bool) else domain in self.leads
 
     def submit(self, query: Query, temperature: float = 0.0, max_new_tokens: int | None = None) -> Future[Answer]:
         """Start one prediction, from any thread. This call or the future may raise `ContextFull`."""
@@ -219,7 +222,7 @@ def forget_half(forgotten: int, turns: int) -> int:
     return (forgotten + turns + 1) // 2
 
 
-def model_leads(calibration: Calibration, trained: Prompting) -> bool:
+def model_leads(calibration: Calibration, trained: Prompting) -> Leads:
     """Whether a model's unsure answer is a better guess than the logs'."""
     if calibration.leads is not None:
         return calibration.leads

@@ -88,15 +88,21 @@ def calibrate(recipe: Recipe, run: RunFolder, data: Prepared, load: Callable[[Pa
     ]
     fitted = Calibration.fit((turn.action for each in data.sample(1000) for turn in each.turns), rows)
     if recipe.grounding.enabled:
-        # The logs answer where the model's answer is unusable, so those turns count for neither.
-        gains = defaultdict[str, list[float]](list)
-        for ours, logs in zip(results, from_logs, strict=True):
-            if ours.answer.likelihood:
-                gains[ours.query.trajectory.id].append(ours.score - logs.score)
-        leads = _is_clear([fmean(each) for each in gains.values()])
+        leads = leading_domains(results, from_logs)
         fitted = fitted.model_copy(update={"leads": leads, "draft_bonus": bonus})
-        notice(f"Where neither is sure, {'the model answers' if fitted.leads else 'the logs answer'}.")
+        who = f"the model answers in {', '.join(leads)}, and elsewhere the logs" if leads else "the logs answer"
+        notice(f"Where neither is sure, {who}.")
     fitted.write(folder)
+
+
+def leading_domains(from_model: list[TurnResult], from_logs: list[TurnResult]) -> list[str]:
+    """Those in which the model clearly scores higher. One model can know a terminal well and guess badly at search."""
+    gains = defaultdict[str, defaultdict[str, list[float]]](lambda: defaultdict(list))
+    for ours, logs in zip(from_model, from_logs, strict=True):
+        if ours.answer.likelihood:  # the logs replace an unusable answer, so such a turn counts for neither
+            trajectory = ours.query.trajectory
+            gains[trajectory.domain][trajectory.id].append(ours.score - logs.score)
+    return sorted(domain for domain, episodes in gains.items() if _is_clear(list(map(fmean, episodes.values()))))
 
 
 def _is_clear(gains: list[float]) -> bool:

@@ -128,7 +128,7 @@ class Simulator:
                 yield "the logs alone cannot follow instructions, hidden state or controls. Give a model for those"
             return
         name, starts = self._model.name, self._model.starts
-        if self.logs and start.instruction and not self._model.leads:
+        if self.logs and start.instruction and not self._model.leads_in(start.domain):
             yield f"the logs answer before {name}, and ignore hidden state and instructions. Try --no-logs"
         if starts and start.domain not in starts:
             yield f"{name} was trained on {', '.join(starts)}, not on {start.domain}"

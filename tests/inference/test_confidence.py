@@ -1,11 +1,17 @@
 import math
+from dataclasses import replace
 from random import Random
 
 import pytest
 import torch
 
+from nextstate.data.trajectory import Trajectory, Turn
+from nextstate.evaluation.results import TurnResult
 from nextstate.inference.calibration import Calibration, Likelihood
+from nextstate.inference.world_model import Answer, Query
 from nextstate.model.sampler import LOOP_TOKENS, Completion, Request, Sampler
+from nextstate.runs.grounded import leading_domains
+from nextstate.scoring.rubric import DIMENSIONS
 from tests import tiny
 
 
@@ -53,3 +59,16 @@ def test_a_cue_longer_than_a_pass_is_read_whole():
         Sampler(model, (), max_prefill=most).generate([Request(prompt, 5, cue=40)]) for most in (32, 200)
     )
     assert (pieces.tokens, pieces.snapshot.length) == (whole.tokens, 60)
+
+
+def test_the_model_leads_only_in_domains_where_it_clearly_beats_the_logs():
+    def result(domain, episode, mark, usable=True):
+        trajectory = Trajectory(id=f"{domain}-{episode}", domain=domain, turns=[Turn(action="a", observation="b")])
+        answer = Answer("b", likelihood=Likelihood(-1.0, 1)) if usable else Answer(None)
+        return TurnResult(Query(trajectory, 0), answer, dict.fromkeys(DIMENSIONS, mark))
+
+    marks = {"web": [5, 4, 5], "search": [2, 1, 2], "swe": [5, 1, 4], "android": [5]}
+    ours = [result(domain, *each) for domain, own in marks.items() for each in enumerate(own)]
+    ours += [result("web", episode, 1, usable=False) for episode in (3, 4)]
+    logs = [replace(each, scores=dict.fromkeys(DIMENSIONS, 3)) for each in ours]
+    assert leading_domains(ours, logs) == ["web"]

@@ -124,8 +124,8 @@ def test_a_model_is_asked_only_what_the_logs_leave_open(logs):
 
     answers.append(Answer("sunny", confidence=0.01))
     assert episode.predict(NEW).source == "model"
-    model.leads = False
-    assert episode.predict(NEW).source == "derived"
+    for model.leads, source in [(["shop"], "model"), (["search", "web"], "derived"), (False, "derived")]:
+        assert episode.predict(NEW).source == source
     answers.append(Answer(None, truncated=True))
     assert (episode.predict(NEW).source, simulator.counts["replaced"]) == ("derived", 1)
     answers.append(Answer(None, error="HTTP 500"))
