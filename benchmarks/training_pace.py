@@ -1,4 +1,4 @@
-"""CPT's tokens a second at the quickstart's size: beside another checkout, and beside busy processes.
+"""CPT's tokens a second at the size of `terminal-basic`: beside another checkout, and beside busy processes.
 
     git worktree add ../release a48cd6d
     python benchmarks/training_pace.py ../release

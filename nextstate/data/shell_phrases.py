@@ -19,7 +19,7 @@ _OPERATORS = [" | ", " && ", " || ", " -", "  ", "\n~$", "\n~/", "..", "}]"]
 _REDIRECTS = [quote + sign for quote in ("", '"', '\\"', "'") for sign in (" > ", " >> ")]
 _WORD = re.compile(r"[^\W\d_]+")
 # The share of turns in which a phrase must occur.
-_COMMON, _STOCK = 0.015, 0.0005
+_COMMON, _EXTENSION, _STOCK = 0.015, 0.003, 0.0005
 
 
 def is_shell(sample: Sequence[Trajectory]) -> bool:
@@ -34,7 +34,7 @@ def typed_words(trajectory: Trajectory) -> list[str]:
 
 
 def shell_phrases(sample: Sequence[Trajectory]) -> list[str]:
-    common, stock = Counter[str](), Counter[str]()
+    common, extensions, stock = Counter[str](), Counter[str](), Counter[str]()
     for trajectory in sample:
         typed = set(typed_words(trajectory))
         for turn in trajectory.turns:
@@ -42,7 +42,8 @@ def shell_phrases(sample: Sequence[Trajectory]) -> list[str]:
                 continue
             opening, line, ending, before_duration = action.groups()
             stock.update([opening, before_duration, *re.findall(r"(?:^|\| )([a-z]{2,})\b", line)])
-            common.update([ending, *re.findall(r"\.[a-z]+", line)])
+            common[ending] += 1
+            extensions.update(re.findall(r"\.[a-z]+", line))
             if program := re.match(r"[a-z]+( |$)", line):
                 common.update([program[0], opening + program[0]])
             # What the shell says by itself is the text between typed words, numbers and line ends.
@@ -51,5 +52,6 @@ def shell_phrases(sample: Sequence[Trajectory]) -> list[str]:
             stock.update({part for part in re.split(r"[\n\d]", said) if _WORD.search(part)})
     turns = sum(len(trajectory.turns) for trajectory in sample)
     phrases = [phrase for phrase, count in common.items() if count >= _COMMON * turns]
+    phrases += [phrase for phrase, count in extensions.items() if count >= max(3, _EXTENSION * turns)]
     phrases += [phrase for phrase, count in stock.items() if count >= max(3, _STOCK * turns)]
     return sorted({*phrases, *_OPERATORS, *_REDIRECTS})

@@ -7,55 +7,100 @@ import json
 from collections.abc import Callable
 from contextlib import suppress
 from random import Random
+from typing import NamedTuple
 
 from nextstate.envs.policy import Move, Moves
-from nextstate.envs.terminal import open_tools
-from nextstate.envs.terminal.open_shell import Inapplicable, OpenShell
+from nextstate.envs.terminal import open_tools as tools
+from nextstate.envs.terminal.open_shell import Inapplicable
+from nextstate.envs.terminal.open_shell import OpenShell as Shell
 
-Kind = Callable[[OpenShell], str]
+Kind = Callable[[Shell], str]
 
-_CHANGES: dict[Kind, float] = {
-    OpenShell.write: 9,
-    OpenShell.append: 10,
-    OpenShell.touch: 4,
-    OpenShell.copy_or_move: 8,
-    OpenShell.remove: 4.5,
-    OpenShell.make_folder: 6.5,
-    OpenShell.remove_folder: 4,
-    OpenShell.copy_or_move_folder: 0.7,
-    OpenShell.enter: 20,
-    OpenShell.leave: 12,
-    OpenShell.assign: 3.2,
-    OpenShell.write_variable: 3,
-}
-_QUERIES: dict[Kind, float] = {
-    OpenShell.cat: 10,
-    OpenShell.slice: 14,
-    OpenShell.count: 8,
-    OpenShell.grep: 10,
-    OpenShell.ls: 8,
-    OpenShell.expand: 18,
-    OpenShell.misuse: 2.5,
-}
-_STATELESS: dict[Kind, float] = {
-    OpenShell.echo: 1.5,
-    OpenShell.look_around: 2,
-    OpenShell.missing: 5,
-    OpenShell.mistype: 1,
-}
-_WIDER_CHANGES: dict[Kind, float] = {
-    open_tools.write_lines: 9,
-    open_tools.edit: 8,
-    open_tools.remove_by_pattern: 1,
-    open_tools.script: 3,
-}
-_WIDER_QUERIES: dict[Kind, float] = {open_tools.filter_file: 85, open_tools.search: 20, open_tools.examine: 8}
-_WIDER_STATELESS: dict[Kind, float] = {open_tools.filter_text: 8, open_tools.compute: 9}
+
+class Topic(NamedTuple):
+    """What an episode is about.
+
+    People work on one thing at a time. It also teaches more: two files that are written in turn, moved and read back
+    make a model track each of them, and commands that are drawn from all kinds seldom add up to that.
+    """
+
+    share: float
+    openings: list[list[Kind]]
+    """The episode starts with one of these."""
+    changes: dict[Kind, float]
+    queries: dict[Kind, float]
+    stateless: dict[Kind, float]
+
+
+_FILLING: list[list[Kind]] = [[Shell.write, *[Shell.append] * count] for count in (1, 1, 2, 2, 3)]
+_LINES: list[Kind] = [tools.write_lines]
+_CONTENTS = Topic(
+    20,
+    [*_FILLING, [Shell.write], [Shell.write, Shell.write, Shell.append]],
+    {Shell.write: 7, Shell.append: 12, Shell.copy_or_move: 10, Shell.remove: 2.5, Shell.touch: 1},
+    {Shell.cat: 18, Shell.slice: 16, Shell.count: 13, Shell.grep: 16, Shell.ls: 2},
+    {Shell.missing: 3, Shell.echo: 0.5},
+)
+_COPIES = Topic(
+    10,
+    [[Shell.write] * count for count in (1, 2, 2, 3, 3)],
+    {Shell.write: 5, Shell.append: 2, Shell.copy_or_move: 12, Shell.remove: 4},
+    {Shell.cat: 36, Shell.ls: 4},
+    {Shell.missing: 5},
+)
+_LISTINGS = Topic(
+    18,
+    [[Shell.touch], [Shell.touch], [Shell.write], [Shell.touch, Shell.write], [Shell.write] * 2, [Shell.make_folder]],
+    {Shell.touch: 8, Shell.write: 5, Shell.copy_or_move: 13, Shell.remove: 11}
+    | {Shell.make_folder: 4, Shell.remove_folder: 9, Shell.copy_or_move_folder: 1.5},
+    {Shell.ls: 26, Shell.cat: 3, Shell.misuse: 5},
+    {Shell.missing: 4.5},
+)
+_FOLDERS = Topic(
+    13,
+    [[Shell.make_folder], [Shell.make_folder, Shell.enter], [Shell.make_folder, Shell.write], [Shell.write]],
+    {Shell.make_folder: 5, Shell.enter: 18, Shell.leave: 15, Shell.touch: 6, Shell.write: 8, Shell.append: 1}
+    | {Shell.copy_or_move: 12, Shell.remove: 2.5, Shell.remove_folder: 4, Shell.copy_or_move_folder: 1.5},
+    {Shell.ls: 19, Shell.cat: 12, Shell.misuse: 3.5},
+    {Shell.look_around: 2.5, Shell.missing: 2.5},
+)
+_VARIABLES = Topic(
+    4,
+    [[Shell.assign], [Shell.assign], [Shell.assign] * 2],
+    {Shell.assign: 10, Shell.write_variable: 4},
+    {Shell.expand: 24, Shell.cat: 3},
+    {Shell.echo: 1.5, Shell.look_around: 2},
+)
+_FILTERS = Topic(
+    22,
+    [*_FILLING[1:4], *[_LINES] * 5],
+    {tools.write_lines: 3, Shell.append: 2.5, tools.edit: 8},
+    {tools.filter_file: 85, Shell.slice: 2, Shell.count: 2, Shell.grep: 3},
+    {tools.filter_text: 2},
+)
+_SEARCHES = Topic(
+    7,
+    [[Shell.touch], [Shell.touch] * 2, [Shell.make_folder, Shell.touch], [Shell.make_folder, Shell.write, Shell.touch]],
+    {Shell.touch: 7, Shell.write: 2, Shell.make_folder: 2, tools.remove_by_pattern: 3, tools.script: 4},
+    {tools.search: 42, tools.examine: 12},
+    {tools.sift: 3},
+)
+_ONE_LINERS = Topic(
+    6,
+    [[]],
+    {tools.script: 2},
+    {tools.examine: 2},
+    {tools.filter_text: 13, tools.compute: 13, tools.sift: 5}
+    | {Shell.echo: 3, Shell.look_around: 3, Shell.missing: 4, Shell.mistype: 4},
+)
+_TOPICS = [_CONTENTS, _COPIES, _LISTINGS, _FOLDERS, _VARIABLES, _FILTERS, _SEARCHES, _ONE_LINERS]
+_TWO_TOPICS = 0.2
+"""Of the episodes."""
 _DURATIONS = [0.1, 0.5, 1.0, 1.0, 1, 2, 2.0, 3, 5.0, 10]
-_WIDER_SHARE = 0.4
-"""Of the episodes. The others keep to everyday commands."""
 _CHECK, _CHAIN = 0.45, 0.04
 """How often a change is followed by a look at its effect: in the next command, or on the same line."""
+_ASKED_AGAIN = 0.05
+"""How often a command is kept that has been typed since the last change, and so would show nothing new."""
 
 
 def _typist(random: Random) -> Callable[[str], str]:
@@ -73,37 +118,36 @@ def _typist(random: Random) -> Callable[[str], str]:
     return action
 
 
-def _draw(shell: OpenShell, weights: dict[Kind, float]) -> tuple[Kind, str]:
+def _draw(shell: Shell, weights: dict[Kind, float], asked: set[str]) -> tuple[Kind, str]:
     while True:
         (kind,) = shell.random.choices(list(weights), list(weights.values()))
         with suppress(Inapplicable):
-            return kind, kind(shell)
+            if (command := kind(shell)) not in asked or shell.checks or shell.chance(_ASKED_AGAIN):
+                return kind, command
 
 
 def explore_openly(random: Random) -> Moves:
-    shell, action, wider = OpenShell(random), _typist(random), random.random() < _WIDER_SHARE
-    weights = _CHANGES | _QUERIES | _STATELESS
-    if wider:
-        weights = {kind: weight / 2 for kind, weight in weights.items()}
-        weights |= _WIDER_CHANGES | _WIDER_QUERIES | _WIDER_STATELESS
-    # People often begin by filling a file.
-    opening: list[Kind] = []
-    if random.random() < 0.4:
-        appends = [OpenShell.write, *[OpenShell.append] * random.choice([0, 1, 1, 2, 2, 3])]
-        opening = [open_tools.write_lines] if wider and random.random() < 0.55 else [*appends]
-    previous = ""
-    for _ in range(random.randint(16, 24) if random.random() < 0.06 else random.randint(7, 13)):
+    shell, action = Shell(random), _typist(random)
+    topics = random.choices(_TOPICS, [topic.share for topic in _TOPICS], k=1 + shell.chance(_TWO_TOPICS))
+    changes = {kind: weight for topic in topics for kind, weight in topic.changes.items()}
+    queries = {kind: weight for topic in topics for kind, weight in topic.queries.items()}
+    stateless = {kind: weight for topic in topics for kind, weight in topic.stateless.items()}
+    opening, asked = [*random.choice(topics[0].openings)], set[str]()
+    for remaining in reversed(range(random.randint(16, 24) if shell.chance(0.05) else random.randint(7, 13))):
         checks, shell.checks = shell.checks, []
-        if checks and not opening and random.random() < _CHECK:
+        if checks and not opening and (shell.chance(_CHECK) or not remaining):
             command, stateful = random.choice(checks), True
+            shell.checks = [each for each in checks if each != command]
         else:
-            kind, command = _draw(shell, {opening.pop(0): 1} if opening else weights)
-            if command == previous and not shell.checks:
-                kind, command = _draw(shell, weights)
-            stateful = kind in _QUERIES or kind in _WIDER_QUERIES
-            if shell.checks and "\n" not in command and random.random() < _CHAIN * (1 + wider):
+            # No command would show what a last change did.
+            weights = {opening.pop(0): 1.0} if opening else queries | stateless | (changes if remaining else {})
+            kind, command = _draw(shell, weights, asked)
+            stateful = kind in queries
+            if kind not in queries and kind not in stateless:
+                asked.clear()
+            if shell.checks and "\n" not in command and shell.chance(_CHAIN):
                 command += random.choice([" && ", " && ", "; "]) + random.choice(shell.checks)
                 shell.checks = []
-        previous = command
+        asked.add(command)
         yield Move(action(command), stateful)
     return None

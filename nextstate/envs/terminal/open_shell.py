@@ -68,7 +68,7 @@ class OpenShell:
     def new_path(self, like: str = "") -> str:
         below = [path for path in self.folders if path.startswith(self.cwd + "/")]
         folder = self.pick(below) if below and self.chance(0.15 if like else 0.45) else self.cwd
-        if self.files and self.chance(0.35 if like else 0.14):
+        if self.files and self.chance(0.35 if like else 0.2):
             return f"{folder}/{self.writer.look_alike(posixpath.basename(like or self.pick(list(self.files))))}"
         if like and self.chance(0.7):
             return f"{folder}/{self.writer.stem()}{posixpath.splitext(like)[1]}"
@@ -107,7 +107,7 @@ class OpenShell:
     def touch(self) -> str:
         if self.files and self.chance(0.04):
             return f"touch {self.spell(self.some_file())}"
-        count = self.random.choices([1, 2, 3], [66, 22, 12])[0]
+        count = self.random.choices([1, 2, 3], [48, 32, 20])[0]
         return "touch " + " ".join(self.store(self.new_path(), File((), self.writer.style())) for _ in range(count))
 
     def copy_or_move(self) -> str:
@@ -211,7 +211,7 @@ class OpenShell:
 
     def count(self) -> str:
         path = self.some_file(self.random.choice([0, 1, 2]))
-        return f"wc {self.weighted({'-l': 70, '-w': 24, '-c': 4})} {self.spell(path)}"
+        return f"wc {self.weighted({'-l': 66, '-w': 32, '-c': 2})} {self.spell(path)}"
 
     def word_in(self, lines: Sequence[str]) -> str:
         """Mostly a word that the lines hold, or its start."""
@@ -233,7 +233,7 @@ class OpenShell:
             return self.listing(self.some_folder())
         if not self.files and not self.folders and self.chance(0.5):
             raise Inapplicable
-        return self.weighted({"ls": 83, "ls -a": 11, "ls -1": 3, "ls -l": 2, "ls -la": 1})
+        return self.weighted({"ls": 88, "ls -a": 8, "ls -1": 3, "ls -l": 0.7, "ls -la": 0.3})
 
     def echo(self) -> str:
         return "echo" if self.chance(0.03) else f"echo {self.writer.quoted(self.writer.style()())}"

@@ -1,7 +1,7 @@
 """Names and text for the open explorer. Any printable ASCII can occur, so a model must copy, not recall.
 
 `english.txt` holds the 4,000 words that occur on the most pages of Python's documentation, commonest first. They give
-the text English spelling. Four words in ten are made up, by splicing two of them or from random letters.
+the text English spelling. The others are made up, by splicing two of them or from random letters.
 """
 
 import re
@@ -13,6 +13,10 @@ from random import Random
 from nextstate.envs.policy import WORDS
 
 ENGLISH = files("nextstate.envs.terminal").joinpath("english.txt").read_text(encoding="utf-8").split()
+_SHORT = [word for word in ENGLISH if len(word) <= 4][:250]
+_LENGTHS = {"letters": 22, "short": 38, "any": 40}
+"""The share of episodes, by the length of their words. Short names and lines give a model more turns for its tokens,
+and the others teach it that they can be long."""
 _EXTENSIONS = "md log csv py json sh conf yaml html js dat bak c ini xml tmp cfg css sql png".split()  # noqa: SIM905
 _NEEDS_NO_QUOTES = re.compile(r"[\w.,:=@%+/][\w.,:=@%+/-]*( [\w.,:=@%+/-]+)*")
 
@@ -24,6 +28,8 @@ class Writer:
         self.random = random
         self._used: list[str] = []
         self._quote = self._any_quote()
+        self._length = random.choices(list(_LENGTHS), list(_LENGTHS.values()))[0]
+        self._terse = self._length != "any"
 
     def chance(self, share: float) -> bool:
         return self.random.random() < share
@@ -33,7 +39,11 @@ class Writer:
         random, draw = self.random, self.random.random()
         if draw < 0.06 and self._used:
             return random.choice(self._used)
-        if draw < 0.5:
+        if self._length == "short" and draw < 0.85:
+            word = random.choice(_SHORT)
+        elif self._terse:
+            word = "".join(random.choices(string.ascii_lowercase, k=random.choice([1, 1, 2])))
+        elif draw < 0.5:
             word = ENGLISH[int(len(ENGLISH) * random.random() ** 2)]
         elif draw < 0.62:
             word = random.choice(WORDS)
@@ -56,6 +66,8 @@ class Writer:
 
     def stem(self) -> str:
         draw = self.random.random()
+        if self._length == "letters" and draw < 0.75:
+            return self.word()
         if draw < 0.07:
             return self.random.choice(string.ascii_lowercase + "abcxyz123")
         if draw < 0.17:
@@ -63,7 +75,7 @@ class Writer:
         return self.cased() + (str(self.random.randint(1, 3)) if draw < 0.24 else "")
 
     def extension(self) -> str:
-        draw = self.random.random()
+        draw = self.random.random() * (0.7 if self._length == "letters" else 1)
         if draw < 0.62:
             return ".txt" if draw < 0.5 else ""
         if draw < 0.9:
@@ -98,7 +110,8 @@ class Writer:
         return name.upper() if self.chance(0.55) else name
 
     def sentence(self) -> str:
-        count = self.random.choices([1, 2, 3, 4, 5, 6], [12, 42, 25, 12, 6, 3])[0]
+        weights = [22, 48, 20, 6, 3, 1] if self._terse else [12, 42, 25, 12, 6, 3]
+        count = self.random.choices([1, 2, 3, 4, 5, 6], weights)[0]
         words = [self.value() if self.chance(0.25) else self.word() for _ in range(count)]
         if self.chance(0.3):
             words[0] = words[0].capitalize()
@@ -123,9 +136,9 @@ class Writer:
         numbers, columns, sign = iter(range(1, 1000)), self.random.randint(2, 3), self.random.choice(["=", "=", ": "])
         styles: dict[Callable[[], str], float] = {
             self.sentence: 38,
-            self.cased: 26,
+            self.cased: {"letters": 150, "short": 36, "any": 24}[self._length],
             self.number: 6,
-            self.symbols: 11,
+            self.symbols: 4 if self._terse else 13,
             lambda: f"{stem}{next(numbers)}": 5,
             lambda: separator.join(self.value() for _ in range(columns)): 8,
             lambda: self.cased() + sign + self.value(): 6,

@@ -105,6 +105,21 @@ def search(shell: OpenShell) -> str:
     return shell.weighted(forms | {f"ls | grep {shell.word_in([name])}": 5, f"echo {pattern}": 1})
 
 
+def sift(shell: OpenShell) -> str:
+    """A long `find`, as agents write them. Most match nothing, so they chiefly teach a model to echo a long line."""
+    writer, random = shell.writer, shell.random
+    quote, count = random.choice("'\""), random.randint(1, 99)
+    tests = [f"-{name} {quote}*{writer.extension() or writer.word()}{quote}" for name in ("name", "iname")]
+    tests += [f"-size +{count}{random.choice('kMG')}", f"-{random.choice('mac')}time +{count}", "-type l"]
+    tests += [f"-path {quote}*/{writer.word()}/*{quote}", f"-perm {random.choice(['777', '666', '-4000'])}"]
+    tests = random.sample(tests, random.randint(1, 2))
+    options = random.choice(["", "-type f ", "-type f ", "-type d ", f"-maxdepth {random.randint(1, 3)} "])
+    program = random.choice(["ls -l", "rm -f", "cat", "wc -l", "chmod 644", f"grep -l {writer.quoted(writer.word())}"])
+    endings = {"": 4, " -print": 1, " -delete": 1, f" -exec {program} {{}} \\;": 3, f" -exec {program} {{}} +": 1}
+    endings |= {f" | {shell.weighted(_SUMMARIES)}": 3, f" -print0 | xargs -0 -r {program}": 1}
+    return f"find . {options}{' '.join(tests)}{shell.weighted(endings)}"
+
+
 def remove_by_pattern(shell: OpenShell) -> str:
     extension = posixpath.splitext(shell.some_file())[1] or ".txt"
     shell.files = {path: file for path, file in shell.files.items() if not path.endswith(extension)}
