@@ -25,7 +25,9 @@ def spans(points: list[tuple[float, list[float] | None]], scale: float) -> tuple
 
 
 def domains(report: dict[str, Any]) -> Figure:
-    figure, models = Figure((9, 5)), report["baselines"] | report["stages"]
+    parts = {"the logs alone": "logs_alone", "the model alone": "model_alone", "both": "both"}
+    figure = Figure((9, 5))
+    models = report["baselines"] | {label: report["grounding"][key] for label, key in parts.items()}
     names, width = list(report["stages"][report["final"]]["domains"]), 0.85 / len(models)
     measures = [("score", "offline rubric's score", 1), ("exact", "exact match, %", 100)]
     for axes, (measure, label, scale) in zip(figure.subplots(2), measures, strict=True):
