@@ -139,7 +139,7 @@ def explore_openly(random: Random) -> Moves:
             command, stateful = random.choice(checks), True
             shell.checks = [each for each in checks if each != command]
         else:
-            # No command would show what a last change did.
+            # The last command changes nothing, since no later one would show the effect.
             weights = {opening.pop(0): 1.0} if opening else queries | stateless | (changes if remaining else {})
             kind, command = _draw(shell, weights, asked)
             stateful = kind in queries

@@ -1,7 +1,7 @@
 """Names and text for the open explorer. Any printable ASCII can occur, so a model must copy, not recall.
 
 `english.txt` holds the 4,000 words that occur on the most pages of Python's documentation, commonest first. They give
-the text English spelling. The others are made up, by splicing two of them or from random letters.
+the text English spelling. Other words are made up, by splicing two of them or from random letters.
 """
 
 import re
