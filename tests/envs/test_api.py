@@ -23,3 +23,9 @@ def test_every_design_can_be_explored_and_keeps_what_is_written():
         apis.step(tool_action(tool["create"], **dict.fromkeys(design.fields, "VALUE-1"), **{design.key: "KEY-1"}))
         assert "KEY-1" in apis.step(read) and not apis.failed
         assert apis.step(read).count("VALUE-1") == len(design.fields)
+
+
+def test_apis_are_named_with_words_though_the_terminal_explorer_may_use_letters():
+    designs = [ApiDesign(number) for number in range(200)]
+    lettered = [design for design in designs if max(map(len, [design.noun, design.notes[:-1], *design.fields])) <= 2]
+    assert len(lettered) <= 2

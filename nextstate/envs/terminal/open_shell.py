@@ -29,7 +29,7 @@ class OpenShell:
     """Each public method without arguments returns one command line. Paths are held absolute."""
 
     def __init__(self, random: Random) -> None:
-        self.random, self.writer = random, Writer(random)
+        self.random, self.writer = random, Writer(random, may_be_terse=True)
         self.chance = self.writer.chance
         self.cwd = HOME
         self.files: dict[str, File] = {}

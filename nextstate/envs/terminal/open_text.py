@@ -24,11 +24,12 @@ _NEEDS_NO_QUOTES = re.compile(r"[\w.,:=@%+/][\w.,:=@%+/-]*( [\w.,:=@%+/-]+)*")
 class Writer:
     """Writes the names and text of one episode."""
 
-    def __init__(self, random: Random) -> None:
+    def __init__(self, random: Random, may_be_terse: bool = False) -> None:
+        """With `may_be_terse`, some episodes keep to short words or to single letters."""
         self.random = random
         self._used: list[str] = []
         self._quote = self._any_quote()
-        self._length = random.choices(list(_LENGTHS), list(_LENGTHS.values()))[0]
+        self._length = random.choices(list(_LENGTHS), list(_LENGTHS.values()))[0] if may_be_terse else "any"
         self._terse = self._length != "any"
 
     def chance(self, share: float) -> bool:
