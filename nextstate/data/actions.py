@@ -127,6 +127,12 @@ def typed_lines(action: str) -> list[str]:
     return [line.strip() for line in text.split("\n") if line.strip()]
 
 
+def entered_line(action: str) -> str:
+    """The line of a keystroke action that types plain text and then Enter. Empty for any other action."""
+    line, enter, rest = (typed_text(action) or "").partition("\n")
+    return line if enter and not rest and line.isprintable() and line == line.strip() else ""
+
+
 def last_duration(action: str) -> int | float | None:
     """The seconds that a keystroke action waits at its end. None for any other action."""
     value = parse_json(action)

@@ -9,13 +9,14 @@ from typing import Any, Literal, Self
 from pydantic import Field, ValidationError, field_validator
 
 from nextstate.atomic import write_json
-from nextstate.data.actions import last_duration
+from nextstate.data.actions import entered_line, last_duration
 from nextstate.data.system_prompt import Template, is_file
 from nextstate.data.trajectory import Trajectory
 from nextstate.errors import UserError, describe_invalid
 from nextstate.settings import Settings
 
 FILE = "nextstate.json"
+_ECHOED = 0.99
 
 
 class Start(Settings):
@@ -44,6 +45,16 @@ def common_starts(trajectories: Iterable[Trajectory]) -> dict[str, Start]:
     return starts
 
 
+def echoing_domains(trajectories: Iterable[Trajectory]) -> list[str]:
+    """Those in which nearly every line that is entered comes back as the first line of the observation."""
+    echoed = defaultdict[str, list[bool]](list)
+    for trajectory in trajectories:
+        for turn in trajectory.turns:
+            if line := entered_line(turn.action):
+                echoed[trajectory.domain].append(turn.observation.startswith(line + "\n"))
+    return sorted(domain for domain, turns in echoed.items() if sum(turns) >= _ECHOED * len(turns))
+
+
 class Prompting(Settings):
     """The defaults suit a model that was trained elsewhere."""
 
@@ -60,6 +71,8 @@ class Prompting(Settings):
     """By domain, the commonest first."""
     log_tokens: int = Field(0, ge=0)
     """The budget of logged turns that followed its actions in training."""
+    echoing: list[str] = Field(default_factory=list)
+    """The domains in which its answers are made to open with the echo of the line that was entered."""
 
     @property
     def trained_here(self) -> bool:
@@ -81,5 +94,5 @@ class Prompting(Settings):
             raise UserError(f"{folder / FILE}: {describe_invalid(error)}; a newer nextstate may read it") from None
 
     def write(self, folder: Path) -> None:
-        unused = {key for key in ("log_tokens", "empty_think", "answer_tokens") if not getattr(self, key)}
+        unused = {key for key in ("log_tokens", "empty_think", "answer_tokens", "echoing") if not getattr(self, key)}
         write_json(folder / FILE, self.model_dump(exclude=unused))

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import jinja2
 
-from nextstate.data.markup import END_THINK, THINK, Markup, Prediction
+from nextstate.data.markup import END_THINK, OBSERVATION, THINK, Markup, Prediction
 from nextstate.data.messages import LOGGED, Message, Messages, Template
 from nextstate.data.trajectory import Trajectory, Turn
 from nextstate.errors import UserError
@@ -93,6 +93,12 @@ class Renderer:
     def longest_token(self) -> int:
         """No token stands for more characters than this."""
         return max(map(len, self.tokenizer.get_vocab()))
+
+    @cached_property
+    def line_ends(self) -> list[int]:
+        """The tokens that start with a line break."""
+        texts = self.tokenizer.backend_tokenizer.decode_batch([[token] for token in range(len(self.tokenizer))])
+        return [token for token, text in enumerate(texts) if text.startswith("\n")]
 
     @cached_property
     def closed_think(self) -> list[int] | None:
@@ -208,6 +214,10 @@ class Renderer:
         opening = "" if self._opens_think else THINK + self._space
         thought = opening + self.markup.escape(reasoning.strip()) + self._space + END_THINK + 2 * self._space
         return self.encode(thought + self.markup.wrap(observation) + self._end)
+
+    def opening(self, text: str) -> list[int]:
+        """The start of a completion without reasoning, whose observation starts with `text`."""
+        return self.encode(OBSERVATION + self.markup.escape(text))
 
     def answer_start(self, completion: Sequence[int]) -> int:
         """The index of the first token after the reasoning, or 0 if there is none."""

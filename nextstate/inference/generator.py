@@ -33,6 +33,8 @@ class GenerationRequest:
     """A local generator's `generate` then refuses a prompt beyond the context, as `submit` and servers always do."""
     guide: tuple[str, float] | None = None
     """An observation for the reply to keep to, and the bonus of its tokens. Only a local model can be guided."""
+    first_line: str = ""
+    """Without a `guide`, a local model opens its observation with this line."""
     tokens: Sequence[int] = ()
     """A prompt of token ids, in place of `messages`. The completion then has tokens, and no text."""
 

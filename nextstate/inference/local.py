@@ -28,7 +28,7 @@ from nextstate.inference.splitter import Splitter
 from nextstate.machine import give_way
 from nextstate.model.cache_size import MAX_PREFILL
 from nextstate.model.forest import common_prefix
-from nextstate.model.guide import Guide
+from nextstate.model.guide import FORCING, Guide
 from nextstate.model.hybrid import HybridModel
 from nextstate.model.language_model import LanguageModel
 from nextstate.model.loading import load_for_sampling, locate, read_config
@@ -271,6 +271,8 @@ class PromptJob:
                 raise RequestRejected(str(error)) from None
         limit, cue = asked.max_new_tokens or generator.max_new_tokens, cue if len(prompt) >= keep_from else None
         guide = asked.guide and Guide(self._renderer.completion(asked.guide[0], None), asked.guide[1])
+        if asked.first_line and not guide:
+            guide = Guide(self._renderer.opening(asked.first_line), FORCING, self._renderer.line_ends)
         self.request = Request(
             prompt, limit, asked.temperature, asked.top_p, asked.seed, None, cue, scored, asked.stop_loops, guide
         )

@@ -30,6 +30,8 @@ class ServedFolder(Generator):
         if self.calibration and self.calibration.draft_bonus:
             notice(f"warning: {folder} was calibrated to keep to the logs' draft, which servers cannot make it do")
             self.calibration = self.calibration.model_copy(update={"draft_bonus": 0.0, "leads": False})
+        if self.prompting.echoing:
+            notice(f"warning: servers cannot force the echo of a command, so {folder} predicts it there")
         self._ahead, self._warned = 2 * concurrency * len(urls), False
         with ExitStack() as stack:
             servers = RolloutServers(kind, urls, self._local.renderer.stop_tokens, concurrency, timeout)

@@ -8,6 +8,7 @@ from itertools import groupby
 from types import MappingProxyType
 from typing import Literal
 
+from nextstate.data.actions import entered_line
 from nextstate.data.markup import Prediction
 from nextstate.data.messages import Evidence, Message, Messages, Shown
 from nextstate.data.prompting import Prompting, Start
@@ -109,6 +110,7 @@ class PromptedModel(WorldModel):
         self._calibration = generator.calibration or Calibration()
         self.draft_bonus, trained = self._calibration.draft_bonus, generator.prompting
         self.leads = model_leads(self._calibration, trained)
+        self.echoing = [] if trained.reasoning else trained.echoing
         usual = trained.log_tokens if trained.trained_here else DEFAULT_LOG_TOKENS
         self.log_tokens = usual if log_tokens is None else log_tokens
         if trained.trained_here and self.log_tokens > usual:
@@ -141,13 +143,17 @@ class PromptedModel(WorldModel):
         )
 
     def _request(self, query: Query, prompt: list[Message], temperature: float, limit: int | None) -> GenerationRequest:
-        """The draft knows nothing of an instruction, so it guides no answer that has one to obey."""
+        """The draft and the echo know nothing of an instruction, so they guide no answer that has one to obey."""
         trajectory, guide = query.trajectory, None
         instructed = trajectory.turns[query.turn].instruction or (trajectory.simulated and trajectory.instruction)
         bonus = self.draft_bonus if query.draft_bonus is None else query.draft_bonus
         if query.logged and self.log_tokens and bonus and not instructed:
             guide = query.logged.draft, bonus
-        return GenerationRequest(prompt, limit, temperature, seed=query.seed, stop_loops=not temperature, guide=guide)
+        echoes = trajectory.domain in self.echoing and not instructed
+        line = entered_line(trajectory.turns[query.turn].action) if echoes else ""
+        return GenerationRequest(
+            prompt, limit, temperature, seed=query.seed, stop_loops=not temperature, guide=guide, first_line=line
+        )
 
     def logprobs(self, query: Query, reasoning: str) -> list[float] | None:
         (prompt,) = self.prompts([query])

@@ -199,6 +199,8 @@ class ModelSettings(Settings):
     """For a model from scratch, under the names of Qwen3.5's `config.json`. The tokenizer decides `vocab_size`."""
     copying: bool = False
     """Start a model from scratch with weights that already copy from the context. `init` overrides it."""
+    force_echo: bool = False
+    """Where training turns echo the line that was entered, open answers with that line instead of predicting it."""
     lora_rank: NonNegativeInt = 0
     """Train LoRA adapters of this rank, on the linear layers and on every expert. 0 trains all weights."""
     lora_alpha: PositiveFloat = 32

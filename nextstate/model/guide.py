@@ -7,6 +7,8 @@ suggest, it changes what it knows better, such as an id from the action, and the
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+FORCING = 1000.0
+"""A bonus that no model overrules."""
 _REJOIN = 2
 """How many tokens in a row must match the guide before a completion is on it again."""
 
@@ -14,16 +16,18 @@ _REJOIN = 2
 @dataclass(frozen=True)
 class Guide:
     tokens: Sequence[int]
-    """A whole completion, with its stop token."""
+    """A whole completion with its stop token, or the start of one."""
     bonus: float
     """Added to the logit of the next of them."""
+    then: Sequence[int] = ()
+    """The tokens that may follow such a start. All of them get the bonus there."""
 
 
 class Follower:
     """Where one completion is in its guide. It never goes back, so it cannot follow the guide in a loop."""
 
     def __init__(self, guide: Guide):
-        self._guide, self._read = list(guide.tokens), 0
+        self._guide, self._then, self._read = list(guide.tokens), list(guide.then), 0
         self._place, self._is_on = 0, True
 
     def ahead(self, completion: Sequence[int], count: int) -> list[int]:
@@ -35,6 +39,14 @@ class Follower:
                 self._rejoin(list(completion[max(0, end - _REJOIN) : end]))
         self._read = len(completion)
         return self._guide[self._place : self._place + count] if self._is_on else []
+
+    def favoured(self, completion: Sequence[int], count: int) -> list[list[int]]:
+        """For up to `count` places ahead, the tokens that get the bonus if the guide is followed that far."""
+        tokens = [[token] for token in self.ahead(completion, count)]
+        return [*tokens, self._then][:count] if self._is_on else []
+
+    def has_ended(self, completion: Sequence[int]) -> bool:
+        return not self.ahead(completion, 1) and self._place == len(self._guide)
 
     def _rejoin(self, last: list[int]) -> None:
         ends = range(max(self._place + 1, _REJOIN), len(self._guide) + 1)

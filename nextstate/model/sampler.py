@@ -78,13 +78,16 @@ class Completion:
             self._chances.append(self._random.random())
         return self._chances[len(self.tokens) + ahead]
 
-    def guided(self, count: int) -> list[int]:
-        """The next tokens that get the guide's bonus, each if those before it are drawn."""
-        return self._follower.ahead(self.tokens, count) if self._follower else []
+    def favoured(self, count: int) -> list[list[int]]:
+        """For each of the next places, the tokens that get the guide's bonus."""
+        return self._follower.favoured(self.tokens, count) if self._follower else []
 
     def draft(self) -> list[int]:
         """Tokens that it will probably draw next. With a guide they are the guide's, where `draw` adds the bonus."""
-        tokens = self.guided(drafting.LONGEST) if self._follower else self._drafter.draft(self.tokens)
+        if self._follower and not self._follower.has_ended(self.tokens):
+            tokens = self._follower.ahead(self.tokens, drafting.LONGEST)
+        else:
+            tokens = self._drafter.draft(self.tokens)
         return tokens[: self.request.max_new_tokens - len(self.tokens)]
 
     @cached_property
@@ -137,8 +140,9 @@ def draw(logits: Tensor, rows: Sequence[Completion]) -> Tensor:
 def _with_bonuses(logits: Tensor, rows: Sequence[Completion]) -> Tensor:
     count, logits = len(logits) // len(rows), logits.clone()
     for place, row in enumerate(rows):
-        if row.request.guide and (tokens := row.guided(count)):
-            logits[range(place * count, place * count + len(tokens)), tokens] += row.request.guide.bonus
+        if guide := row.request.guide:
+            favoured = [(at, token) for at, tokens in enumerate(row.favoured(count), place * count) for token in tokens]
+            logits[[at for at, _ in favoured], [token for _, token in favoured]] += guide.bonus
     return logits
 
 

@@ -13,7 +13,7 @@ from nextstate.checksums import CHECKSUMS, Damaged
 from nextstate.data.pools import held_out_sample
 from nextstate.data.prepared import Prepared
 from nextstate.data.prompting import FILE as PROMPTING_FILE
-from nextstate.data.prompting import Prompting, common_starts
+from nextstate.data.prompting import Prompting, common_starts, echoing_domains
 from nextstate.data.rendering import Renderer
 from nextstate.data.system_prompt import for_cpt
 from nextstate.data.tokenizer import load_tokenizer
@@ -236,6 +236,7 @@ def _promptings(
         answer_tokens=recipe.trained_answer_tokens,
         starts=common_starts(data.sample(100)),
         log_tokens=(recipe.grounding.log_tokens or 0) if recipe.grounding.enabled and name != "cpt" else 0,
+        echoing=echoing_domains(data.sample(100)) if recipe.model.force_echo else [],
     )
     if start is None:
         return trained, trained

@@ -41,6 +41,7 @@ _UNUSED: dict[str, object] = {"epochs": None, "max_steps": None, "validation": N
 _UNUSED |= {"staleness": 0, "importance_cap": 2.0, "refill": None}
 _UNUSED |= {
     "copying": False,
+    "force_echo": False,
     "learn_prompts": False,
     "word_pieces": None,
     "reasoning_rule": "quotes",

@@ -10,7 +10,7 @@ from nextstate.model import drafting
 from nextstate.model.cache_size import CacheCosts, Room
 from nextstate.model.decoding import DecodingBatch
 from nextstate.model.fused import decoding_batch
-from nextstate.model.guide import Follower, Guide
+from nextstate.model.guide import FORCING, Follower, Guide
 from nextstate.model.loading import materialize, skeleton
 from nextstate.model.sampler import Completion, Request, Sampler, draw
 from nextstate.model.state import extend
@@ -155,6 +155,16 @@ def test_a_guided_sample_is_the_same_with_and_without_drafts(model, monkeypatch,
     assert drafted == sample(model, requests)
     assert (drafted[0] == tokens[:30]) == (bonus == 100)
     assert drafted[2:] == sample(model, requests[2:])
+
+
+def test_after_a_forced_start_one_of_the_allowed_tokens_follows_and_then_the_model_is_free(model, monkeypatch):
+    prompt, start = tiny.random_tokens(10, 6)
+    requests = [Request(prompt, 30, guide=Guide(start, FORCING, then=[7, 8]))]
+    (drafted,) = sample(model, requests)
+    monkeypatch.setattr(drafting, "MOST_ROWS", 0)
+    assert [drafted] == sample(model, requests)
+    assert drafted[:7] in ([*start, 7], [*start, 8])
+    assert [drafted[7:]] == sample(model, [Request([*prompt, *drafted[:7]], 23)])
 
 
 def test_a_completion_takes_its_guide_up_again_after_an_edit_and_never_goes_back():
