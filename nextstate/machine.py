@@ -29,13 +29,21 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "nextstate")
 
 
-def wait_briefly_for_threads() -> None:
-    """Make OpenMP's threads sleep after about 0.2 ms of waiting for each other. Call it before torch is imported.
+def set_thread_waiting(training: bool) -> None:
+    """Set how long OpenMP's threads spin for each other before they sleep. Call it before torch is imported.
 
-    By default they spin for milliseconds. Beside another busy program, that keeps the awaited thread off the core.
+    Beside another busy program, spinning keeps the awaited thread off the core, so they sleep after about 0.2 ms.
+    Training on an idle machine spins for 20 ms, since in a virtual machine threads that sleep in every step run slower.
     """
-    if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    if "OMP_WAIT_POLICY" not in os.environ and "GOMP_SPINCOUNT" not in os.environ:
+        os.environ["GOMP_SPINCOUNT"] = "1000000" if training and _is_idle() else "10000"
+
+
+def _is_idle() -> bool:
+    """Whether other programs use less than half a core."""
+    import psutil
+
+    return sum(psutil.cpu_percent(0.2, percpu=True)) < 50
 
 
 def switch_threads_often() -> None:

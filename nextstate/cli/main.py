@@ -13,7 +13,7 @@ from nextstate.cli.record import export, record, scale, world
 from nextstate.cli.simulate import serve, simulate, train_agent
 from nextstate.cli.training import ablate, convert, doctor, job, plan, prepare, run, train
 from nextstate.errors import Interrupted, UserError
-from nextstate.machine import wait_briefly_for_threads
+from nextstate.machine import set_thread_waiting
 from nextstate.progress import notice
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -47,7 +47,7 @@ def _root() -> None:
 
 
 def main() -> None:
-    wait_briefly_for_threads()
+    set_thread_waiting(training=sys.argv[1:2] in (["run"], ["train"]))
     status = 1
     if "RANK" in os.environ:
         atexit.register(lambda: _leave(status))  # the first to be registered, so the last to run

@@ -1,9 +1,11 @@
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
 from nextstate.engine import threads
+from nextstate.machine import set_thread_waiting
 
 
 @pytest.mark.parametrize(("fixed", "expected"), [(False, [4, 3, 1, 4, 2]), (True, [4] * 5)])
@@ -24,3 +26,20 @@ def test_training_leaves_other_programs_their_cores_unless_the_threads_are_fixed
             seen.append(machine.threads)
     assert (seen, machine.threads) == (expected, 4)
     assert capsys.readouterr().err.count("Other programs") == (not fixed)
+
+
+@pytest.mark.parametrize(
+    ("training", "loads", "given", "expected"),
+    [
+        (True, [5, 10], {}, "1000000"),
+        (True, [5, 90], {}, "10000"),
+        (False, [0, 0], {}, "10000"),
+        (True, [0, 0], {"GOMP_SPINCOUNT": "7"}, "7"),
+        (True, [0, 0], {"OMP_WAIT_POLICY": "passive"}, None),
+    ],
+)
+def test_threads_spin_long_only_for_training_on_an_idle_machine(training, loads, given, expected, monkeypatch):
+    monkeypatch.setattr("nextstate.machine.os", SimpleNamespace(environ=(environment := dict(given))))
+    monkeypatch.setattr(psutil, "cpu_percent", lambda *_, **__: loads)
+    set_thread_waiting(training)
+    assert environment.get("GOMP_SPINCOUNT") == expected
