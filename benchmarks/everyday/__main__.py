@@ -5,7 +5,8 @@
 A set is a text file beside this one: a command a line, and a blank line between episodes. All are model-written.
 `everyday` and `wider` were fixed before the open explorer was written. Tune on `development` and `development-wider`.
 The commands are run in the sandboxed terminal. The model then predicts each turn greedily from the real history, with
-no logs to help it, and is right if the echo, the output and the prompt are all exact.
+no logs to help it, and is right if the echo, the output and the prompt are all exact. That is the model alone. A model
+that was trained with `model.force_echo` is also scored as it is served, with the echo put in for it.
 """
 
 import argparse
@@ -89,18 +90,23 @@ def main() -> None:
     nearest = NearestTurn(read_training_turns(prepared)) if prepared else None
     rows = []
     with open_generator(options.model) as generator:
-        model = PromptedModel(generator)
+        model, served = PromptedModel(generator), PromptedModel(generator)
+        model.echoing = []
         for name, episodes in sets.items():
             trajectories = run_for_real(name, episodes)
             queries = every_turn(trajectories, 0)
             results = predict_and_judge(model, queries, OfflineJudge(), 0.0, 256)
             baseline = exact(predict_and_judge(nearest, queries, OfflineJudge())) if nearest else ["-", "-"]
-            rows.append([name, *exact(results), *baseline])
+            forced = (
+                exact(predict_and_judge(served, queries, OfflineJudge(), 0.0, 256)) if served.echoing else ["-", "-"]
+            )
+            rows.append([name, *exact(results), *forced, *baseline])
             if options.out:
                 options.out.mkdir(parents=True, exist_ok=True)
                 (options.out / f"{name}.jsonl").write_bytes(b"".join(each.to_line() for each in trajectories))
                 write_json(options.out / f"{name}-predictions.json", [result.row() for result in results])
-    print(f"| set | exact | of those that print | nearest turn: exact | of those that print |\n{'|---' * 5}|")
+    columns = [f"{name}: exact | of those that print" for name in ("alone", "echo forced", "nearest turn")]
+    print(f"| set | {' | '.join(columns)} |\n{'|---' * 7}|")
     for row in rows:
         print(f"| {' | '.join(row)} |")
 
