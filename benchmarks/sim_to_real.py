@@ -18,7 +18,7 @@ from transformers.utils.logging import disable_progress_bar
 from nextstate.agents.arena import Arena
 from nextstate.agents.grpo import train
 from nextstate.agents.policy import Policy
-from nextstate.agents.settings import FRESH, AgentSettings
+from nextstate.agents.settings import FRESH, AgentSettings, parse_settings
 from nextstate.agents.tasks import Task
 from nextstate.agents.transfer import examine, open_simulator, split_tasks, starting_agent
 from nextstate.atomic import write_json
@@ -78,7 +78,8 @@ def show(title: str, arms: dict[str, list[list[bool]]], tasks: list[Task]) -> di
 
 
 def run(options: argparse.Namespace, simulator: Simulator) -> None:
-    out, usual = options.out, AgentSettings(steps=options.steps, test_tasks=options.test_tasks)
+    out = options.out
+    usual = parse_settings([*options.set, f"steps={options.steps}", f"test_tasks={options.test_tasks}"])
     training, tasks = split_tasks(None, usual)
     simulated, real = Arena(simulator, 0, ACTION_TOKENS), Arena(None, 0, ACTION_TOKENS)
     faulty, flaky = Arena(simulator, options.faults, ACTION_TOKENS), Arena(None, options.faults, ACTION_TOKENS)
@@ -126,9 +127,10 @@ def run(options: argparse.Namespace, simulator: Simulator) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model")
-    parser.add_argument("--out", type=Path, required=True, help="one folder for each world model")
+    parser.add_argument("--out", type=Path, required=True, help="one folder for each world model and --set")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=AgentSettings().steps)
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="as for train-agent")
     parser.add_argument("--test-tasks", type=int, default=200)
     parser.add_argument("--faults", type=float, default=0, help="add arms with this share of actions under a fault")
     parser.add_argument(

@@ -17,8 +17,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from nextstate.agents.policy import AgentRenderer, Policy, Transcript, system_prompt
 from nextstate.agents.tasks import DONE, Task
 from nextstate.atomic import atomic_path
-from nextstate.data.tokenizer import train_tokenizer
-from nextstate.data.trajectory import Trajectory, Turn
+from nextstate.data.tokenizer import phrase_tokenizer
+from nextstate.data.trajectory import Turn
 from nextstate.engine.engine import Engine
 from nextstate.engine.loop import train
 from nextstate.engine.settings import LoggingSettings, ParallelSettings, StageSettings
@@ -35,6 +35,8 @@ _COMMANDS = {"ls": 2, "cat F": 1, "echo V": 2, "rm F": 1, "cp F F": 3, "mv F F":
 """Command forms and their weights. Those with more names are harder and less often possible, so they weigh more."""
 _ENDING = 0.25
 _OUTPUTS = {"": 3, "F\n": 9, "W\n": 6, "cat: F: No such file or directory\n": 1, "bash: F: Permission denied\n": 1}
+_PHRASES = [*(f"{program} " for program in ("cat", "echo", "rm", "cp", "mv")), " > ", " >> ", " the only file", "\n~$"]
+_PHRASES += [": No such file or directory", ": Permission denied"]
 _NAMES = {"F": re.compile(r"\w+\.\w+"), "V": re.compile(r"\$\w+"), "W": re.compile(r'(?<=")\w+(?=")|^\w+$')}
 """Files, variables and words."""
 
@@ -59,15 +61,15 @@ def exercise(task: Task, random: Random) -> list[Turn]:
 
 
 def fresh_policy(tasks: Sequence[Task], seed: int) -> Policy:
-    """A two-layer Llama with random weights, and a tokenizer made for the drills."""
-    random, system = Random(seed), system_prompt("terminal")
-    sample = [
-        Trajectory(
-            id="", domain="terminal", turns=[Turn(action=task.goal, observation=system), *exercise(task, random)]
-        )
-        for task in random.choices(tasks, k=1000)
-    ]
-    tokenizer = train_tokenizer(sample, 2048, "compact")
+    """A two-layer Llama with random weights, and a tokenizer made for the drills.
+
+    A file's name is the same tokens in a goal, in a listing and in a command, so that the model can copy it.
+    """
+    random, texts = Random(seed), list[str]()
+    for task in random.choices(tasks, k=1000):
+        texts += [task.goal, *(turn.observation or turn.action for turn in exercise(task, random))]
+    phrases = [system_prompt("terminal"), *_PHRASES, *(f".{extension}" for extension in EXTENSIONS)]
+    tokenizer = phrase_tokenizer(texts, phrases, 2048)
     torch.manual_seed(seed)
     shape = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
     config = LlamaConfig.from_dict(
@@ -86,7 +88,10 @@ def drill(policy: Policy, tasks: Sequence[Task], steps: int, rate: float, seed: 
         steps=steps, optimizer="muon", learning_rate=rate, warmup=min(1, 10 / steps), decay=1 / 3, balance_weight=0
     )
     work, world = out.with_name(f"{out.name}-drills"), Ranks(device=policy.model.device)
-    policy.save(work / "initial")
+    if (work / "initial").exists():  # drills go on with the tokenizer that they began with
+        policy = Policy.load(work / "initial")
+    else:
+        policy.save(work / "initial")
     policy.model.to("meta")  # the engine loads its own copy
     engine = TorchEngine(open_weights(work / "initial"), settings, ParallelSettings(precision="fp32"), world)
     final = train(Drills(policy.renderer, tasks, seed), engine, work / "drills", LoggingSettings())

@@ -32,7 +32,7 @@ class AgentSettings(Settings):
     max_new_tokens: PositiveInt | None = None
     """For each of the world model's answers. Default: a run folder's `eval.max_new_tokens`, or else the simulator's."""
     drill_steps: NonNegativeInt | None = None
-    """Default: 700 for a fresh agent, and 0 for any other."""
+    """Default: 1500 for a fresh agent, and 0 for any other."""
     faults: float = Field(0, ge=0, le=1)
     """The share of the agent's actions under a fault, in training."""
     test_faults: float = Field(0, ge=0, le=1)

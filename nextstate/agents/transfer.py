@@ -30,7 +30,8 @@ from nextstate.scoring.intervals import estimate
 from nextstate.simulator.simulator import Simulator
 
 BUILT_IN_TASKS = 5000
-FRESH_DRILL_STEPS = 700
+FRESH_DRILL_STEPS = 1500
+"""With half as many, the agent pairs one file's name with another's extension, and RL never learns to rename."""
 PROBED_TASKS = 50
 
 
@@ -138,7 +139,12 @@ def starting_agent(agent: str, tasks: Sequence[Task], settings: AgentSettings, f
     if not folder.exists():
         policy = fresh_policy(tasks, settings.seed) if agent == FRESH else Policy.load(agent)
         drill(
-            policy, tasks, steps, 5e-3 if agent == FRESH else 2e-3 if is_small(policy) else 2e-5, settings.seed, folder
+            policy,
+            tasks,
+            steps,
+            2.5e-3 if agent == FRESH else 2e-3 if is_small(policy) else 2e-5,
+            settings.seed,
+            folder,
         )
     return folder
 

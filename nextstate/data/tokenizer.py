@@ -124,7 +124,12 @@ def _for_copying(
     room = max(0, _room_for_passages(vocab_size) - 1 - len(_LOGGED_TAGS))
     passages = [LOGGED, *_LOGGED_TAGS, *stock_passages(list(tasks.values()), most=room)]
     size = min(vocab_size, 256 + len(_CONTROL) + len(_TAGS) + len(set(passages)) + word_pieces)
-    return _trained(texts, size, [], passages, _splitter(passages))
+    return phrase_tokenizer(texts, passages, size)
+
+
+def phrase_tokenizer(texts: list[str], phrases: list[str], vocab_size: int) -> PreTrainedTokenizerFast:
+    """Each of `phrases` is one token. No other token reaches across words."""
+    return _trained(texts, vocab_size, [], phrases, _splitter(phrases))
 
 
 def _trained(

@@ -11,10 +11,11 @@ from typer.testing import CliRunner
 
 import nextstate
 from nextstate.agents.arena import Arena, tally
+from nextstate.agents.drills import fresh_policy
 from nextstate.agents.grpo import train
 from nextstate.agents.policy import Policy
 from nextstate.agents.settings import FRESH, AgentSettings
-from nextstate.agents.tasks import Check, Task
+from nextstate.agents.tasks import Check, Task, terminal_tasks
 from nextstate.agents.transfer import starting_agent, train_agent
 from nextstate.cli.main import app
 from nextstate.data.trajectory import Trajectory, Turn, read_trajectories, write_trajectories
@@ -57,6 +58,22 @@ def test_an_agent_trained_in_the_simulator_does_better_in_the_real_terminal(dril
     assert {len(each.trajectory.turns) for each in simulator.predictor.questions[asked:]} == {1, 2, 3}  # probes
     with pytest.raises(UserError, match="trained_in was 'scripted', not 'real'"):
         train_agent(None, str(drilled), tmp_path / "tasks.jsonl", settings, out)
+
+
+def test_a_files_name_is_the_same_tokens_wherever_the_fresh_agent_meets_it():
+    renderer = fresh_policy(terminal_tasks(200), 0).renderer
+    name = renderer.encode("tiger.md")
+    for text in ("Copy the only file to tiger.md", "ls\ntiger.md\n~$", "mv tiger.md owl.txt", "cat: tiger.md: No such"):
+        tokens = renderer.encode(text)
+        assert any(tokens[start : start + len(name)] == name for start in range(len(tokens))), text
+
+
+def test_drills_that_were_begun_go_on_with_their_own_tokenizer(tmp_path):
+    begun = fresh_policy(terminal_tasks(20), 0)
+    begun.save(tmp_path / "start-drills" / "initial")
+    resumed = Policy.load(starting_agent(FRESH, TASKS, AgentSettings(drill_steps=1), tmp_path / "start"))
+    assert resumed.renderer.tokenizer.get_vocab() == begun.renderer.tokenizer.get_vocab()
+    assert resumed.renderer.tokenizer.get_vocab() != fresh_policy(TASKS, 0).renderer.tokenizer.get_vocab()
 
 
 def test_transcripts_are_the_chat_template_with_only_the_agents_tokens_marked(drilled):
