@@ -215,7 +215,7 @@ class Renderer:
         thought = opening + self.markup.escape(reasoning.strip()) + self._space + END_THINK + 2 * self._space
         return self.encode(thought + self.markup.wrap(observation) + self._end)
 
-    def opening(self, text: str) -> list[int]:
+    def completion_start(self, text: str) -> list[int]:
         """The start of a completion without reasoning, whose observation starts with `text`."""
         return self.encode(OBSERVATION + self.markup.escape(text))
 

@@ -272,7 +272,7 @@ class PromptJob:
         limit, cue = asked.max_new_tokens or generator.max_new_tokens, cue if len(prompt) >= keep_from else None
         guide = asked.guide and Guide(self._renderer.completion(asked.guide[0], None), asked.guide[1])
         if asked.first_line and not guide:
-            guide = Guide(self._renderer.opening(asked.first_line), FORCING, self._renderer.line_ends)
+            guide = Guide(self._renderer.completion_start(asked.first_line), FORCING, self._renderer.line_ends)
         self.request = Request(
             prompt, limit, asked.temperature, asked.top_p, asked.seed, None, cue, scored, asked.stop_loops, guide
         )
