@@ -133,7 +133,7 @@ def test_trajectories_are_replayed_with_their_faults(record, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["moon"], "choose from: terminal, swe"),
+        (["moon"], "choose from: .*terminal, swe"),  # installed plug-ins come first
         (["terminal", "--set", "explorr=wide"], "explorr: unknown key. The options of terminal are: faults"),
         (["terminal", "--set", "faults"], "expected key=value"),
         (["swe", "--set", "repo=/no/such/folder"], "repo: Path does not point to a directory"),
