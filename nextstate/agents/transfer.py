@@ -31,7 +31,7 @@ from nextstate.simulator.simulator import Simulator
 
 BUILT_IN_TASKS = 5000
 FRESH_DRILL_STEPS = 1500
-"""With half as many, the agent pairs one file's name with another's extension, and RL never learns to rename."""
+"""With half as many, the agent pairs one file's name with another's extension."""
 PROBED_TASKS = 50
 
 
@@ -138,14 +138,8 @@ def starting_agent(agent: str, tasks: Sequence[Task], settings: AgentSettings, f
         return agent
     if not folder.exists():
         policy = fresh_policy(tasks, settings.seed) if agent == FRESH else Policy.load(agent)
-        drill(
-            policy,
-            tasks,
-            steps,
-            2.5e-3 if agent == FRESH else 2e-3 if is_small(policy) else 2e-5,
-            settings.seed,
-            folder,
-        )
+        rate = 2.5e-3 if agent == FRESH else 2e-3 if is_small(policy) else 2e-5
+        drill(policy, tasks, steps, rate, settings.seed, folder)
     return folder
 
 
