@@ -45,6 +45,9 @@ class Ranks:
         group = dist.new_group(backend="gloo", timeout=TIMEOUT) if self.size > 1 else None
         yield Ranks(self.rank, self.size, group=group)
         if group:
+            # If the block used no collective, as when a finished stage is resumed, another rank may still be
+            # connecting, and closing the group would make it fail. So wait for all, outside the group.
+            self.anyone(False)
             dist.destroy_process_group(group)
 
     def sum(self, tensor: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import json
 import shutil
 import threading
+import time
 
 import pytest
 
@@ -117,3 +118,15 @@ def test_without_room_for_a_copy_training_waits_and_says_so(corpus, tmp_path, mo
     monkeypatch.setattr(background, "free_memory", lambda: 0)
     assert len(checkpoints(train_alone(small_recipe(corpus), tmp_path, ["cpt"]) / "cpt")) == 2
     assert "Training waits for each checkpoint" in capsys.readouterr().err
+
+
+def dawdle_on_the_first_rank(world, folder):
+    with world.on_host():
+        if world.first:
+            time.sleep(0.5)
+            (folder / "done").touch()
+    return (folder / "done").exists()
+
+
+def test_no_rank_closes_the_savers_group_before_all_are_done_with_it(tmp_path):
+    assert on_ranks(2, dawdle_on_the_first_rank, tmp_path) == [True, True]
