@@ -31,10 +31,11 @@ from nextstate.engine.stage import NextToken, run_update
 from nextstate.engine.world import Ranks
 from nextstate.evaluation.results import every_turn, predict_and_judge
 from nextstate.model.checkpoint import Progress
+from nextstate.model.completion import Request
 from nextstate.model.config import ModelConfig
 from nextstate.model.forest import Sample
 from nextstate.model.loading import default_device, open_weights, skeleton
-from nextstate.model.sampler import Request, sampler_for
+from nextstate.model.sampler import sampler_for
 from nextstate.model.weights import Initial
 from nextstate.runs.pipeline import make_engine
 from nextstate.runs.plan import plan

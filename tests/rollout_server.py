@@ -13,7 +13,8 @@ import torch
 import nextstate
 from nextstate.inference.opening import open_generator
 from nextstate.inference.world_model import PromptedModel
-from nextstate.model.sampler import Request, sampler_for
+from nextstate.model.completion import Request
+from nextstate.model.sampler import sampler_for
 from nextstate.serving.app import create_app, server_for
 from nextstate.serving.episodes import EpisodeOptions, Episodes
 from nextstate.serving.listener import Limits, listen, url_of

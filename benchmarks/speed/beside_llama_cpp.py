@@ -19,11 +19,11 @@ from benchmarks.speed.inference import decoding_work, sample_all, terminal_log, 
 from nextstate.inference.generator import GenerationRequest
 from nextstate.inference.opening import open_generator
 from nextstate.model import gguf_weights
+from nextstate.model.completion import Request
 from nextstate.model.config import ModelConfig
 from nextstate.model.forest import common_prefix
 from nextstate.model.fused import decoding_batch
 from nextstate.model.loading import locate, materialize, skeleton
-from nextstate.model.sampler import Request
 from nextstate.model.state import extend
 from nextstate.model.weights import Initial, Shapes, Weights
 from nextstate.runs.gguf_export import export_gguf

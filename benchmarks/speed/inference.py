@@ -21,9 +21,10 @@ from nextstate.inference.generator import GenerationRequest
 from nextstate.inference.opening import open_generator
 from nextstate.inference.world_model import PromptedModel, Query
 from nextstate.model.checkpoint import Progress
+from nextstate.model.completion import Request
 from nextstate.model.config import ModelConfig
 from nextstate.model.forest import Sample, common_prefix
-from nextstate.model.sampler import Request, sampler_for
+from nextstate.model.sampler import sampler_for
 from nextstate.model.state import extend
 from nextstate.model.weights import Shapes
 

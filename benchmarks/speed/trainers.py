@@ -22,7 +22,8 @@ from nextstate.data.rendering import Renderer
 from nextstate.engine.metrics import training_flops
 from nextstate.engine.stage import NextToken, run_update
 from nextstate.model.checkpoint import Progress
-from nextstate.model.sampler import Request, sampler_for
+from nextstate.model.completion import Request
+from nextstate.model.sampler import sampler_for
 from nextstate.stages.gspo.objective import GspoUpdate, Rollout, advantages
 from nextstate.stages.settings import GspoSettings, SftSettings
 

@@ -27,13 +27,14 @@ from nextstate.inference.generator import Generation, GenerationRequest, Generat
 from nextstate.inference.splitter import Splitter
 from nextstate.machine import give_way
 from nextstate.model.cache_size import MAX_PREFILL
+from nextstate.model.completion import Completion, Request
 from nextstate.model.forest import common_prefix
 from nextstate.model.guide import FORCING, Guide
 from nextstate.model.hybrid import HybridModel
 from nextstate.model.language_model import LanguageModel
 from nextstate.model.loading import load_for_sampling, locate, read_config
 from nextstate.model.prefix_cache import PrefixCache
-from nextstate.model.sampler import Batcher, Completion, Request, sampler_for
+from nextstate.model.sampler import Batcher, sampler_for
 from nextstate.model.state import extend, logprobs_after
 
 DEFAULT_MAX_NEW_TOKENS, DEFAULT_CONTEXT = 4096, 262_144

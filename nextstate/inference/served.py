@@ -16,8 +16,8 @@ from nextstate.inference.generator import Generation, GenerationRequest, Generat
 from nextstate.inference.local import LocalGenerator, PromptJob, load_generator
 from nextstate.inference.rollout_servers import RolloutServers
 from nextstate.model import lora
+from nextstate.model.completion import Completion
 from nextstate.model.loading import build, open_weights
-from nextstate.model.sampler import Completion
 from nextstate.progress import notice
 
 

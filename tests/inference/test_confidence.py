@@ -9,7 +9,8 @@ from nextstate.data.trajectory import Trajectory, Turn
 from nextstate.evaluation.results import TurnResult
 from nextstate.inference.calibration import Calibration, Likelihood
 from nextstate.inference.world_model import Answer, Query
-from nextstate.model.sampler import LOOP_TOKENS, Completion, Request, Sampler
+from nextstate.model.completion import LOOP_TOKENS, Completion, Request
+from nextstate.model.sampler import Sampler
 from nextstate.runs.grounded import leading_domains
 from nextstate.scoring.rubric import DIMENSIONS
 from tests import tiny

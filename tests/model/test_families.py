@@ -17,9 +17,10 @@ from nextstate.engine.world import Ranks
 from nextstate.errors import UserError
 from nextstate.model import families, loading
 from nextstate.model.checkpoint import Progress
+from nextstate.model.completion import Request
 from nextstate.model.forest import Sample
 from nextstate.model.hybrid import HybridModel
-from nextstate.model.sampler import Request, sampler_for
+from nextstate.model.sampler import sampler_for
 from nextstate.model.state import extend
 from nextstate.runs.convert import convert
 from tests import tiny

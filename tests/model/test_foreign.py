@@ -6,7 +6,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 import nextstate
 from nextstate.data.tokenizer import load_tokenizer
-from nextstate.model.sampler import Request, sampler_for
+from nextstate.model.completion import Request
+from nextstate.model.sampler import sampler_for
 from nextstate.settings import STAGES
 from tests import tiny
 from tests.ranks import on_ranks

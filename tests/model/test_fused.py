@@ -9,10 +9,11 @@ import nextstate
 from nextstate.kernels import compiled, paths
 from nextstate.kernels.checks import CASES, measure_errors
 from nextstate.model import fused
+from nextstate.model.completion import Request
 from nextstate.model.decoding import DecodingBatch
 from nextstate.model.loading import load_for_sampling
 from nextstate.model.lora import add_lora
-from nextstate.model.sampler import Request, Sampler
+from nextstate.model.sampler import Sampler
 from nextstate.model.state import extend
 from tests import tiny
 

@@ -7,8 +7,9 @@ import nextstate
 from nextstate.errors import UserError
 from nextstate.kernels.experts import LowRank, routed_experts, routed_experts_reference
 from nextstate.model import lora
+from nextstate.model.completion import Request
 from nextstate.model.loading import materialize, open_weights
-from nextstate.model.sampler import Request, sampler_for
+from nextstate.model.sampler import sampler_for
 from nextstate.model.tensor_files import TensorFiles
 from nextstate.model.weights import Layout
 from nextstate.runs.convert import convert

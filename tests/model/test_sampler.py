@@ -8,11 +8,12 @@ from torch.utils._pytree import tree_leaves
 
 from nextstate.model import drafting
 from nextstate.model.cache_size import CacheCosts, Room
+from nextstate.model.completion import Completion, Request, draw
 from nextstate.model.decoding import DecodingBatch
 from nextstate.model.fused import decoding_batch
 from nextstate.model.guide import FORCING, Follower, Guide
 from nextstate.model.loading import materialize, skeleton
-from nextstate.model.sampler import Completion, Request, Sampler, draw
+from nextstate.model.sampler import Sampler
 from nextstate.model.state import extend
 from nextstate.model.weights import Initial
 from tests import tiny
