@@ -22,6 +22,7 @@ from nextstate.agents.settings import FRESH, AgentSettings, parse_settings
 from nextstate.agents.tasks import Task
 from nextstate.agents.transfer import examine, open_simulator, split_tasks, starting_agent
 from nextstate.atomic import write_json
+from nextstate.data.trajectory import Trajectory
 from nextstate.simulator.simulator import Simulator
 
 ACTION_TOKENS = 16
@@ -77,6 +78,22 @@ def show(title: str, arms: dict[str, list[list[bool]]], tasks: list[Task]) -> di
     }
 
 
+def show_agreement(simulated: Arena, episodes: list[Trajectory], tasks: list[Task]) -> None:
+    """Replay real episodes in the simulator. An agent learns from all that it tries, not from the known solution."""
+    by_id = {task.id: task for task in tasks}
+    replays = [
+        by_id[each.id].model_copy(update={"solution": [turn.action for turn in each.turns if "agent" in turn.tags]})
+        for each in episodes
+    ]
+    rewarded, solved = np.array(simulated.accepts(replays)), np.array([each.meta["solved"] for each in episodes])
+    verbs = np.array([task.goal.split()[0] for task in replays])
+    kinds = {"all": np.ones_like(solved)} | {kind: verbs == kind for kind in dict.fromkeys(verbs)}
+    print(f"\n| real episodes that the simulator rewards | {' | '.join(kinds)} |\n{'|---' * (1 + len(kinds))}|")
+    for name, chosen in {"solved": solved, "not solved": ~solved}.items():
+        cells = (f"{rewarded[chosen & own].sum()} of {(chosen & own).sum()}" for own in kinds.values())
+        print(f"| {name} | {' | '.join(cells)} |")
+
+
 def run(options: argparse.Namespace, simulator: Simulator) -> None:
     out = options.out
     usual = parse_settings([*options.set, f"steps={options.steps}", f"test_tasks={options.test_tasks}"])
@@ -101,7 +118,7 @@ def run(options: argparse.Namespace, simulator: Simulator) -> None:
             tables[WARM][f"{name}, simulator"] = (start, simulated, f"{Path(start).name}-simulator", real)
 
     results: dict[str, dict[str, list[list[bool]]]] = defaultdict(lambda: defaultdict(list))
-    failures = 0
+    failures, independent = 0, list[Trajectory]()
     for seed in range(options.seeds):
         settings = usual.model_copy(update={"seed": seed})
         for title, rows in tables.items():
@@ -113,6 +130,8 @@ def run(options: argparse.Namespace, simulator: Simulator) -> None:
                 episodes = examine(agent, ground, tasks, seed, folder / f"{title} {len(tasks)}.jsonl".replace(" ", "-"))
                 results[title][row].append([each.meta["solved"] for each in episodes])
                 failures += sum(bool(each.meta["failure"]) for each in episodes)
+                if start == fresh and ground is real and school in (None, real):  # the same for every simulator
+                    independent += [each for each in episodes if not each.meta["failure"]]
     print(
         f"{options.seeds} seeds, {len(tasks)} test tasks, {options.steps * usual.prompts * usual.group} episodes an arm"
     )
@@ -121,6 +140,7 @@ def run(options: argparse.Namespace, simulator: Simulator) -> None:
     idle = [task.model_copy(update={"solution": []}) for task in tasks]
     probes = {"doing nothing": [simulated.accepts(idle)], "the known solution": [simulated.accepts(tasks)]}
     show("as the simulator judges", probes, tasks)
+    show_agreement(simulated, independent, tasks)
     print(f"\nTest episodes lost to a failed environment, and counted as unsolved: {failures}")
 
 

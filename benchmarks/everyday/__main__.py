@@ -4,6 +4,7 @@
 
 A set is a text file beside this one: a command a line, and a blank line between episodes. All are model-written.
 `everyday` and `wider` were fixed before the open explorer was written. Tune on `development` and `development-wider`.
+`unusual` has names with spaces and text outside ASCII, and was written after the explorer.
 The commands are run in the sandboxed terminal. The model then predicts each turn greedily from the real history, with
 no logs to help it, and is right if the echo, the output and the prompt are all exact. That is the model alone. A model
 that was trained with `model.force_echo` is also scored as it is served, with the echo put in for it.

@@ -14,6 +14,7 @@ from nextstate.data.prompting import common_starts
 from nextstate.data.trajectory import read_trajectories
 
 CORPUS = files("nextstate.data") / "corpora" / "terminal-open.jsonl.xz"
+MORE = files("nextstate.data") / "corpora" / "terminal-open-more.jsonl.xz"
 DEPENDS_ON_THE_MACHINE = re.compile(r"ls -l|find |grep -r|which |file |tmp")
 
 
@@ -27,7 +28,7 @@ def commands(trajectory):
 
 
 def test_the_vocabulary_is_open(corpus):
-    assert CORPUS.stat().st_size < 5_000_000
+    assert CORPUS.stat().st_size + MORE.stat().st_size < 5_000_000
     earlier, later = (
         " ".join(line for each in part for line in commands(each)) for part in (corpus[:-50], corpus[-50:])
     )
@@ -46,9 +47,27 @@ def test_durations_vary_but_a_simulator_still_finds_its_default(corpus):
     assert common_starts(corpus)["terminal"].keystroke_seconds == 5
 
 
-def test_a_new_sandbox_for_each_episode_records_it_again(corpus, record):
-    recorded = record("terminal", "--episodes", 12, "--set", "explorer=open", "--set", "replays=0")
-    for ours, shipped in zip(sorted(recorded, key=lambda each: each.meta["seed"]), corpus[:12], strict=True):
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        r"^(cp|mv): '.*' are the same file",
+        r"^(cp|mv): cannot stat .*\n~\$\ncat \S+\n",  # a look at a file after a copy that failed
+        r"^cat: (\S+): No such.*\n~\$\necho .* >> \1\n",  # an append that makes the file
+        r"^ls\n.*'\w+ \w+\.\w+'",
+        r"^cat \S+\n.*[à-ÿ]",
+        r"^cat \S+\n.*[一-龠]",
+    ],
+)
+def test_the_corpus_has_mistakes_and_unusual_names(corpus, pattern):
+    screens = ("\n".join(turn.observation for turn in each.turns) for each in corpus)
+    assert any(re.search(pattern, screen, re.MULTILINE) for screen in screens)
+
+
+@pytest.mark.parametrize(("seed", "file"), [(0, CORPUS), (1, MORE)], ids=["first", "more"])
+def test_a_new_sandbox_for_each_episode_records_it_again(record, seed, file):
+    recorded = record("terminal", "--episodes", 12, "--seed", seed, "--set", "explorer=open", "--set", "replays=0")
+    recorded.sort(key=lambda each: each.meta["seed"])
+    for ours, shipped in zip(recorded, islice(read_trajectories(file), 12), strict=True):
         for turn, expected in zip(ours.turns, shipped.turns, strict=True):
             assert turn.action == expected.action
             assert turn == expected or DEPENDS_ON_THE_MACHINE.search(turn.action)

@@ -1,6 +1,7 @@
 """The open terminal explorer: everyday commands and short pipes, on names and text that come from no closed list.
 
-`builtin:terminal-open` is this explorer's output. Any change to what it draws means recording that corpus again.
+`builtin:terminal-open` and `builtin:terminal-open-more` are this explorer's output. Any change to what it draws means
+recording them again.
 """
 
 import json
@@ -30,26 +31,29 @@ class Topic(NamedTuple):
     changes: dict[Kind, float]
     queries: dict[Kind, float]
     stateless: dict[Kind, float]
+    unusual: bool = False
+    """Its names have spaces, or its words have letters outside ASCII."""
 
 
 _FILLING: list[list[Kind]] = [[Shell.write, *[Shell.append] * count] for count in (1, 1, 2, 2, 3)]
 _LINES: list[Kind] = [tools.write_lines]
 _CONTENTS = Topic(
-    20,
+    17,
     [*_FILLING, [Shell.write], [Shell.write, Shell.write, Shell.append]],
     {Shell.write: 7, Shell.append: 12, Shell.copy_or_move: 10, Shell.remove: 2.5, Shell.touch: 1},
     {Shell.cat: 18, Shell.slice: 16, Shell.count: 13, Shell.grep: 16, Shell.ls: 2},
     {Shell.missing: 3, Shell.echo: 0.5},
 )
-_COPIES = Topic(
-    10,
-    [[Shell.write] * count for count in (1, 2, 2, 3, 3)],
-    {Shell.write: 5, Shell.append: 2, Shell.copy_or_move: 12, Shell.remove: 4},
-    {Shell.cat: 36, Shell.ls: 4},
-    {Shell.missing: 5},
+# If commands nearly always succeed, a model learns to expect that instead of checking which files exist.
+_TRIALS = Topic(
+    19,
+    [[Shell.write] * count for count in (1, 1, 1, 2, 2)],
+    {Shell.try_writing: 14, Shell.try_copying: 20, Shell.try_removing: 6},
+    {Shell.try_reading: 22, Shell.ls: 9},
+    {},
 )
 _LISTINGS = Topic(
-    18,
+    14,
     [[Shell.touch], [Shell.touch], [Shell.write], [Shell.touch, Shell.write], [Shell.write] * 2, [Shell.make_folder]],
     {Shell.touch: 8, Shell.write: 5, Shell.copy_or_move: 13, Shell.remove: 11}
     | {Shell.make_folder: 4, Shell.remove_folder: 9, Shell.copy_or_move_folder: 1.5},
@@ -57,7 +61,7 @@ _LISTINGS = Topic(
     {Shell.missing: 4.5},
 )
 _FOLDERS = Topic(
-    13,
+    11,
     [[Shell.make_folder], [Shell.make_folder, Shell.enter], [Shell.make_folder, Shell.write], [Shell.write]],
     {Shell.make_folder: 5, Shell.enter: 18, Shell.leave: 15, Shell.touch: 6, Shell.write: 8, Shell.append: 1}
     | {Shell.copy_or_move: 12, Shell.remove: 2.5, Shell.remove_folder: 4, Shell.copy_or_move_folder: 1.5},
@@ -71,8 +75,17 @@ _VARIABLES = Topic(
     {Shell.expand: 24, Shell.cat: 3},
     {Shell.echo: 1.5, Shell.look_around: 2},
 )
+_UNUSUAL = Topic(
+    3,
+    [[Shell.write], [Shell.write], [Shell.touch], [Shell.make_folder]],
+    {Shell.write: 8, Shell.append: 3, Shell.touch: 5, Shell.copy_or_move: 7, Shell.remove: 3}
+    | {Shell.make_folder: 2, Shell.enter: 5, Shell.leave: 3},
+    {Shell.cat: 18, Shell.ls: 16},
+    {Shell.missing: 2, Shell.echo: 2},
+    unusual=True,
+)
 _FILTERS = Topic(
-    22,
+    19,
     [*_FILLING[1:4], *[_LINES] * 5],
     {tools.write_lines: 3, Shell.append: 2.5, tools.edit: 8},
     {tools.filter_file: 85, Shell.slice: 2, Shell.count: 2, Shell.grep: 3},
@@ -93,7 +106,7 @@ _ONE_LINERS = Topic(
     {tools.filter_text: 13, tools.compute: 13, tools.sift: 5}
     | {Shell.echo: 3, Shell.look_around: 3, Shell.missing: 4, Shell.mistype: 4},
 )
-_TOPICS = [_CONTENTS, _COPIES, _LISTINGS, _FOLDERS, _VARIABLES, _FILTERS, _SEARCHES, _ONE_LINERS]
+_TOPICS = [_CONTENTS, _TRIALS, _LISTINGS, _FOLDERS, _VARIABLES, _UNUSUAL, _FILTERS, _SEARCHES, _ONE_LINERS]
 _TWO_TOPICS = 0.2
 """Of the episodes."""
 _DURATIONS = [0.1, 0.5, 1.0, 1.0, 1, 2, 2.0, 3, 5.0, 10]
@@ -113,7 +126,7 @@ def _typist(random: Random) -> Callable[[str], str]:
 
     def action(command: str) -> str:
         wait = {} if omitted else {"duration": random.choice(durations)}
-        return json.dumps([{"keystrokes": command + "\n", **wait}], separators=separators)
+        return json.dumps([{"keystrokes": command + "\n", **wait}], separators=separators, ensure_ascii=False)
 
     return action
 
@@ -129,6 +142,8 @@ def _draw(shell: Shell, weights: dict[Kind, float], asked: set[str]) -> tuple[Ki
 def explore_openly(random: Random) -> Moves:
     shell, action = Shell(random), _typist(random)
     topics = random.choices(_TOPICS, [topic.share for topic in _TOPICS], k=1 + shell.chance(_TWO_TOPICS))
+    if any(topic.unusual for topic in topics):
+        shell.writer.unusual = "spaces" if shell.chance(0.55) else "letters"
     changes = {kind: weight for topic in topics for kind, weight in topic.changes.items()}
     queries = {kind: weight for topic in topics for kind, weight in topic.queries.items()}
     stateless = {kind: weight for topic in topics for kind, weight in topic.stateless.items()}

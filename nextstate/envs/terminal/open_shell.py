@@ -49,6 +49,13 @@ class OpenShell:
         return self.random.choices(list(options), list(options.values()))[0]
 
     def spell(self, path: str) -> str:
+        name = self._shortened(path)
+        if " " not in name:
+            return name
+        quote = "" if name.startswith("~") else self.weighted({'"': 6, "'": 2, "": 2})
+        return quote + name + quote if quote else name.replace(" ", "\\ ")
+
+    def _shortened(self, path: str) -> str:
         if self.chance(0.015):
             return path.replace(HOME, "~") if self.chance(0.6) else path
         if path.startswith(HOME) != self.cwd.startswith(HOME):
@@ -128,6 +135,39 @@ class OpenShell:
         if self.chance(0.15) and any(path.startswith(self.cwd + "/") for path in self.files):
             names.append(self._forget(self.some_file()))
         return f"{self.weighted({'rm': 88, 'rm -f': 9, 'rm -v': 3})} {' '.join(names)}"
+
+    def _any_name(self, existing: float) -> str:
+        """A file, with this chance. Otherwise a name that was removed or tried in vain, or else a new one."""
+        if self.files and self.chance(existing):
+            return self.random.choice(list(self.files))
+        absent = [path for path in self.gone if path not in self.files]
+        if absent and self.chance(0.6):
+            return self.pick(absent)
+        self.gone.append(self.new_path(self.pick(list(self.files)) if self.files and self.chance(0.5) else ""))
+        return self.gone[-1]
+
+    def try_writing(self) -> str:
+        path, sign = self._any_name(0.5), self.random.choice([">", ">>"])
+        file = self.files.get(path) or File((), self.writer.style())
+        text = self.pick(file.lines) if file.lines and self.chance(0.12) else file.style()
+        name = self.store(path, replace(file, lines=(*file.lines, text) if sign == ">>" else (text,)))
+        return f"echo {self.writer.quoted(text)} {sign} {name}"
+
+    def try_copying(self) -> str:
+        """The source may be missing, or be the target."""
+        program, source, target = self.random.choice(["cp", "mv"]), self._any_name(0.8), self._any_name(0.2)
+        if source in self.files and source != target:
+            self.store(target, self.files[source])
+            if program == "mv":
+                self._forget(source)
+        self.checks = [f"cat {self.spell(source)}", f"cat {self.spell(target)}"] * 2 + ["ls"]
+        return f"{program} {self.spell(source)} {self.spell(target)}"
+
+    def try_removing(self) -> str:
+        return f"rm {self._forget(self._any_name(0.65))}"
+
+    def try_reading(self) -> str:
+        return f"cat {self.spell(self._any_name(0.68))}"
 
     def _new_folder(self, path: str) -> str:
         self.folders.append(path)

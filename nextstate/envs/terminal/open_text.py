@@ -9,6 +9,7 @@ import string
 from collections.abc import Callable
 from importlib.resources import files
 from random import Random
+from typing import Literal
 
 from nextstate.envs.policy import WORDS
 
@@ -18,6 +19,8 @@ _LENGTHS = {"letters": 22, "short": 38, "any": 40}
 """The share of episodes, by the length of their words. Short names and lines give a model more turns for its tokens,
 and the others teach it that they can be long."""
 _EXTENSIONS = "md log csv py json sh conf yaml html js dat bak c ini xml tmp cfg css sql png".split()  # noqa: SIM905
+_ALPHABETS = {range(0xE0, 0x100): 8, range(0x430, 0x450): 1, range(0x4E00, 0x9FA0): 2, range(0x1F600, 0x1F640): 1}
+"""Accented Latin, Cyrillic, Chinese and emoji, with their weights. In UTF-8 they take two, three and four bytes."""
 _NEEDS_NO_QUOTES = re.compile(r"[\w.,:=@%+/][\w.,:=@%+/-]*( [\w.,:=@%+/-]+)*")
 
 
@@ -31,6 +34,8 @@ class Writer:
         self._quote = self._any_quote()
         self._length = random.choices(list(_LENGTHS), list(_LENGTHS.values()))[0] if may_be_terse else "any"
         self._terse = self._length != "any"
+        self.unusual: Literal["spaces", "letters"] | None = None
+        """What many of the episode's names have: spaces, or letters outside ASCII."""
 
     def chance(self, share: float) -> bool:
         return self.random.random() < share
@@ -52,8 +57,17 @@ class Writer:
             word = random.choice(ENGLISH)[: random.randint(2, 4)] + random.choice(WORDS)[-random.randint(1, 4) :]
         else:
             word = "".join(random.choices(string.ascii_lowercase, k=random.randint(1, 4)))
+        if self.unusual == "letters" and self.chance(0.4):
+            word = self._beyond_ascii(word)
         self._used.append(word)
         return word
+
+    def _beyond_ascii(self, word: str) -> str:
+        (alphabet,) = self.random.choices(list(_ALPHABETS), list(_ALPHABETS.values()))
+        if alphabet.stop > 0x100:
+            return "".join(map(chr, self.random.choices(alphabet, k=self.random.randint(1, 2))))
+        place = self.random.randrange(len(word))
+        return word[:place] + chr(self.random.choice(alphabet)) + word[place + 1 :]
 
     def cased(self) -> str:
         cases: list[Callable[[str], str]] = [str.lower, str.capitalize, str.upper]
@@ -66,6 +80,8 @@ class Writer:
         return self.random.choices([self.cased, self.number, lambda: self.word() + self.number()], [65, 25, 10])[0]()
 
     def stem(self) -> str:
+        if self.unusual == "spaces" and self.chance(0.6):
+            return f"{self.cased()} {self.value()}"
         draw = self.random.random()
         if self._length == "letters" and draw < 0.75:
             return self.word()
